@@ -1,0 +1,1 @@
+"""A run's folder: one writer appends to a journal, compaction turns that into Parquet, and DuckDB reads both."""

@@ -1,0 +1,66 @@
+"""The providers' batches that a run has open. Each is on disk before it is submitted, and until its rows are."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from episweep.storage import folder as files
+from episweep.storage.records import Asked
+
+
+class Docket(Struct):
+    """`base_url` and `key_env` are the settings it was submitted under. Without a `batch_id` it may not exist."""
+
+    name: str
+    model: str
+    model_id: str
+    base_url: str | None
+    key_env: str | None
+    at: float = 0.0
+    calls: int = 0
+    reserved_usd: float = 0.0
+    round: int = 0  # how many calls its least advanced episode has asked for
+    batch_id: str | None = None
+
+
+class Entry(Struct, array_like=True):
+    """One request. Its `asked` holds the whole prompt, so that it can become a row without its episode."""
+
+    custom_id: str
+    asked: Asked
+    reserved_usd: float | None
+
+
+def _path(folder: Path, docket: Docket, suffix: str) -> Path:
+    return folder / "batches" / f"{docket.name}.{suffix}"
+
+
+def write(folder: Path, docket: Docket, entries: list[Entry] | None = None) -> None:
+    if entries is not None:
+        files.write(_path(folder, docket, "calls"), msgspec.msgpack.encode(entries))
+        files.sync(folder)
+    files.write(_path(folder, docket, "json"), msgspec.json.encode(docket))
+
+
+def remove(folder: Path, docket: Docket) -> None:
+    for suffix in ("json", "calls"):
+        _path(folder, docket, suffix).unlink(missing_ok=True)
+
+
+def read_all(folder: Path) -> list[Docket]:
+    """Oldest first. It is safe beside a writer."""
+    found = []
+    for path in folder.glob("batches/*.json"):
+        with suppress(FileNotFoundError):
+            found.append(files.read(path, Docket))
+    return sorted(found, key=lambda docket: docket.at)
+
+
+def read_entries(folder: Path, docket: Docket) -> list[Entry]:
+    path = _path(folder, docket, "calls")
+    try:
+        return msgspec.msgpack.decode(path.read_bytes(), type=list[Entry])
+    except (msgspec.DecodeError, FileNotFoundError) as error:
+        raise files.StoreError(f"{path} is damaged or missing ({error}). Restore it from a backup.") from error

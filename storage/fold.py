@@ -1,0 +1,168 @@
+"""Turns journal records into rows of the tables. Compaction and live queries both do it this way."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import astuple
+
+from episweep.storage import shapes
+from episweep.storage.folder import Cell, Field, StoreError
+from episweep.storage.records import Answered, Asked, Began, Ended, Noted, Record, Sent, Stepped, Tally, Text
+
+_TEXT, _COUNT, _REAL, TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us")
+_CALLS = {
+    "episode_id": _TEXT,
+    "number": _COUNT,
+    "agent": _TEXT,
+    "role": _TEXT,
+    "model": _TEXT,
+    "status": _TEXT,
+    "cause": _TEXT,
+    "error": _TEXT,
+    "http_status": _COUNT,
+    **dict.fromkeys(["reply", "reasoning", "tool_calls", "finish_reason", "served_model", "fingerprint"], _TEXT),
+    **{f"{kind}_tokens": _COUNT for kind in ("input", "output", "cache_read", "cache_write", "reasoning")},
+    **dict.fromkeys(["cost_usd", "cache_saved_usd", "latency_s", "reserved_usd"], _REAL),
+    "started_at": TIME,
+    "base_url": _TEXT,
+    "batch_id": _TEXT,
+    "sampling": _TEXT,
+    "request_key": _TEXT,
+    "messages_json": _TEXT,
+}
+_STEPS = {"episode_id": _TEXT, "number": _COUNT, "name": _TEXT, "result": _TEXT, "request_key": _TEXT}
+_EPISODES = {
+    "episode_id": _TEXT,
+    "case_id": _TEXT,
+    "seed": _COUNT,
+    **dict.fromkeys(["status", "cause", "error", "traceback"], _TEXT),
+    "calls": _COUNT,
+    "input_tokens": _COUNT,
+    "output_tokens": _COUNT,
+    "cost_usd": _REAL,
+    "unpriced_calls": _COUNT,
+    "lost_calls": _COUNT,
+    "worker": _TEXT,
+    "started_at": TIME,
+    "ended_at": TIME,
+}
+_CRASH = "The run ended while this call was in flight."
+
+
+def typed(rows: Sequence[Sequence[Any]], types: Mapping[str, pa.DataType]) -> dict[str, pa.Array]:
+    values = zip(*rows, strict=True) if rows else [()] * len(types)
+    return {name: pa.array(column, kind) for (name, kind), column in zip(types.items(), values, strict=True)}
+
+
+def describe(cells: Sequence[Cell], fields: dict[str, list[Field]]) -> dict[str, pa.Array]:
+    """The columns that `cells` and `episodes` share."""
+    return {
+        **typed([(c.id, c.task, c.model) for c in cells], {"cell_id": _TEXT, "task": _TEXT, "model": _TEXT}),
+        "roles": pa.array([list(cell.roles.items()) for cell in cells], pa.map_(_TEXT, _TEXT)),
+        "params": shapes.struct([cell.params for cell in cells], fields.setdefault("episodes.params", [])),
+    }
+
+
+class Rows:
+    """Collects rows episode by episode. `replaced` has the ids whose earlier rows go, by table or for all (`*`)."""
+
+    def __init__(self) -> None:
+        self.replaced: dict[str, set[str]] = defaultdict(set)
+        self._calls: list[tuple[Any, ...]] = []
+        self._texts: list[Text] = []
+        self._prompts: list[list[int]] = []
+        self._origins: list[int] = []
+        self._steps: list[tuple[Any, ...]] = []
+        self._episodes: list[tuple[Any, ...]] = []
+        self._cells: list[str] = []
+        self._metrics: list[dict[str, Any]] = []
+        self._own: dict[str, list[dict[str, Any]]] = defaultdict(list)
+
+    def add(self, episode: str, records: Sequence[Record], abandoned: bool) -> None:
+        """If the writer is gone (`abandoned`), a request without an answer is lost; otherwise it is in flight."""
+        asked: dict[int, tuple[Asked, int]] = {}
+        flying: dict[int, Sent] = {}
+        noted: dict[str, list[dict[str, Any]]] = {}
+        began, tally, origin = None, Tally(), 0
+        for record in records:
+            if isinstance(record, Asked):
+                asked[record.serial] = record, origin
+                self._texts += record.fresh
+            elif isinstance(record, Sent):
+                flying[record.serial] = record
+            elif isinstance(record, Answered):
+                if record.serial not in asked or record.serial not in flying:
+                    raise StoreError(f"The journal lacks earlier records of {episode}. Restore it from a backup.")
+                self._add_call(*asked[record.serial], flying.pop(record.serial), record, tally)
+            elif isinstance(record, Began):
+                began, tally, origin = record, tally if began else record.earlier, len(self._texts)
+            elif isinstance(record, Stepped):
+                self._steps.append((episode, tally.rows, record.name, record.result, record.key))
+                tally.rows += 1
+            elif isinstance(record, Noted):
+                noted[record.table] = record.rows
+                self.replaced[record.table].add(episode)
+            elif began:
+                self._add_episode(began, record, tally)
+                noted |= record.tables
+        for serial, sent in flying.items() if abandoned else ():
+            self._add_call(*asked[serial], sent, Answered(episode, serial, "lost", "crash", _CRASH), tally)
+        for table, rows in noted.items():
+            self._own[table] += ({"episode_id": episode, **row} for row in rows)
+
+    def _add_call(self, asked: Asked, origin: int, sent: Sent, answered: Answered, tally: Tally) -> None:
+        whole = None
+        if asked.rich:
+            texts = [self._texts[origin + at] for at in asked.prompt]
+            parts = [msgspec.Raw(raw) if raw else {"role": role, "content": text} for role, text, raw in texts]
+            whole = msgspec.json.encode(parts).decode()
+        who = (asked.episode, tally.rows, asked.agent, asked.role, asked.model)
+        how = (sent.reserved_usd, int(sent.at * 1e6), sent.base_url, sent.batch_id, asked.sampling, asked.key, whole)
+        self._calls.append(who + astuple(answered)[2:] + how)
+        self._prompts.append(asked.prompt)
+        self._origins.append(origin)
+        tally.rows += 1
+        tally.count(answered.status, answered.cost_usd, answered.input_tokens, answered.output_tokens)
+
+    def _add_episode(self, began: Began, ended: Ended, tally: Tally) -> None:
+        if tally.cost_usd is None and not tally.calls:
+            tally.cost_usd = 0.0
+        outcome = ("failed" if ended.cause else "ok", ended.cause, ended.error, ended.traceback)
+        where = (began.worker, int(began.at * 1e6), int(ended.at * 1e6))
+        self._episodes.append((began.episode, began.case_id, began.seed, *outcome, *astuple(tally)[1:], *where))
+        self._cells.append(began.cell)
+        self._metrics.append(ended.metrics)
+        if began.replaces:
+            self.replaced["*"].add(began.episode)
+
+    def tables(self, cells: Mapping[str, Cell], fields: dict[str, list[Field]]) -> dict[str, pa.Table]:
+        """Every table that the run has, also those with no row here. `fields` grows to hold the rows."""
+        used = pa.array(self._cells, _TEXT).dictionary_encode()
+        described = describe([cells[id] for id in used.dictionary.to_pylist()], fields)
+        episodes = typed(self._episodes, _EPISODES)
+        tables = {
+            "episodes": {
+                "episode_id": episodes.pop("episode_id"),
+                **{name: column.take(used.indices) for name, column in described.items()},
+                "metrics": shapes.struct(self._metrics, fields.setdefault("episodes.metrics", [])),
+                **episodes,
+            },
+            "calls": {**typed(self._calls, _CALLS), "messages": self._messages()},
+            "steps": typed(self._steps, _STEPS),
+        }
+        for name in [*(name for name in fields if "." not in name), *self._own]:
+            if name not in tables and (name in fields or self._own[name]):
+                tables[name] = shapes.columns(self._own[name], fields.setdefault(name, []))
+        return {name: pa.table(columns) for name, columns in tables.items()}
+
+    def _messages(self) -> pa.Array:
+        """Dictionary arrays hold each text once, in memory and in Parquet, however many prompts repeat it."""
+        prompts = pa.array(self._prompts, pa.list_(pa.int32()))
+        origins = pa.array(self._origins, pa.int32()).take(pc.list_parent_indices(prompts))
+        places = pc.add(prompts.values, origins)
+        parts = [pa.array([text[at] for text in self._texts], _TEXT).dictionary_encode().take(places) for at in (0, 1)]
+        return pa.ListArray.from_arrays(prompts.offsets, pa.StructArray.from_arrays(parts, ["role", "content"]))

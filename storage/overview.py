@@ -1,0 +1,99 @@
+"""The tables that come from a run's plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from episweep.storage import seeds
+from episweep.storage.fold import TIME, describe, typed
+from episweep.storage.folder import Cell, Field, Plan
+
+_TEXT, _COUNT, _REAL = pa.string(), pa.int64(), pa.float64()
+
+
+def tables(plan: Plan, fields: dict[str, list[Field]]) -> dict[str, pa.Table]:
+    cells = list(plan.cells.values())
+    sampling = [[(model, _json(values)) for model, values in cell.sampling.items()] for cell in cells]
+    facts = [
+        (label, c.group or None, planned(plan, c), c.stopped) for c, label in zip(cells, labels(cells), strict=True)
+    ]
+    launches = [
+        (
+            int(launch.started_at * 1e6),
+            _json(launch.config),
+            _json(launch.versions),
+            launch.git_commit,
+            launch.git_dirty,
+        )
+        for launch in plan.launches
+    ]
+    prices = [(p.model, p.base_url, int(p.since * 1e6), p.rates and _json(p.rates), p.rpm, p.tpm) for p in plan.prices]
+    found = {
+        "cells": {
+            **describe(cells, fields),
+            "sampling": pa.array(sampling, pa.map_(_TEXT, _TEXT)),
+            **typed(facts, {"label": _TEXT, "design_group": _TEXT, "planned": _COUNT, "stopped": _TEXT}),
+        },
+        "launches": typed(
+            launches,
+            {"started_at": TIME, "config": _TEXT, "versions": _TEXT, "git_commit": _TEXT, "git_dirty": pa.bool_()},
+        ),
+        "prices": typed(
+            prices, {"model": _TEXT, "base_url": _TEXT, "since": TIME, "rates": _TEXT, "rpm": _REAL, "tpm": _REAL}
+        ),
+    }
+    return {name: pa.table(columns) for name, columns in found.items()}
+
+
+def spans(plan: Plan) -> pa.Table:
+    """Which episodes belong to which cell."""
+    rows = [
+        (cell.id, cell.stem(case), low, high)
+        for cell in plan.cells.values()
+        for case in (plan.case_keys(cell) if cell.seeds else cell.picks)
+        for low, high in seeds.union(cell.seeds, cell.picks.get(case, ()))
+    ]
+    return pa.table(typed(rows, {"cell_id": _TEXT, "stem": _TEXT, "low": _COUNT, "high": _COUNT}))
+
+
+def planned(plan: Plan, cell: Cell) -> int:
+    picked = sum(seeds.count(seeds.minus(picks, cell.seeds)) for picks in cell.picks.values())
+    return seeds.count(cell.seeds) * len(plan.case_keys(cell)) + picked
+
+
+def labels(cells: Sequence[Cell]) -> list[str]:
+    """Name each cell by its model, and by the settings that vary among the cells of its task."""
+    settings = [_settings(cell) for cell in cells]
+    first: dict[str, dict[str, str]] = {}
+    varied: set[tuple[str, str]] = set()
+    for cell, own in zip(cells, settings, strict=True):
+        varied.update((cell.task, key) for key, _ in own.items() ^ first.setdefault(cell.task, own).items())
+    always = {"model", "task"} if len(first) > 1 else {"model"}
+    names = [
+        " ".join(f"{key}={value}" for key, value in own.items() if key in always or (cell.task, key) in varied)
+        for cell, own in zip(cells, settings, strict=True)
+    ]
+    # What is left differs in the content of a file, or in the task's version.
+    seen: dict[str, int] = {}
+    for name in names:
+        seen[name] = seen.get(name, 0) + 1
+    return [f"{name} #{cell.id[:6]}" if seen[name] > 1 else name for name, cell in zip(names, cells, strict=True)]
+
+
+def _settings(cell: Cell) -> dict[str, str]:
+    found = {"task": cell.task, "model": cell.model} | {f"roles.{role}": model for role, model in cell.roles.items()}
+    pending: list[tuple[str, Any]] = [("sampling", cell.sampling[cell.model]), ("task", cell.params)]
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, dict):
+            pending += [(f"{key}.{name}", inner) for name, inner in reversed(value.items())]
+        else:
+            text = value if isinstance(value, str) else _json(value)
+            found[key] = text if len(text) <= 60 else f"{text[:28]}…{text[-28:]}"
+    return found
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()

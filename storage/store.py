@@ -1,0 +1,190 @@
+"""The one writer of a run's folder."""
+
+import fcntl
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from episweep.storage import folder as files
+from episweep.storage.folder import Manifest, StoreError
+from episweep.storage.journal import Journal
+from episweep.storage.records import Record
+
+COMPACT_BYTES = 16 << 20
+# Given back when the disk fills, so that the calls then in flight can still be recorded.
+_BALLAST_BYTES = 1 << 20
+_locks: set[int] = set()
+
+
+class Store:
+    """Holds the folder's lock, which dies with the process. Opening finishes whatever a crash left undone.
+
+    `failure` is the first error of the disk. The run should then stop; `append` works for as long as it can.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.failure: BaseException | None = None
+        self._broken = False
+        self._journal: Journal | None = None
+        self._synced = 0
+        self._lock = _lock(folder)
+        self._syncer, self._compactor = ThreadPoolExecutor(1, "journal"), ThreadPoolExecutor(1, "compaction")
+        self._syncing: Future[None] = self._syncer.submit(lambda: None)
+        self._compacting = self._syncing
+        try:
+            if not files.is_run(folder):
+                files.write(folder / "manifest.json", msgspec.json.encode(Manifest()))
+            self._manifest = files.read_manifest(folder)
+            self.plan = files.read_plan(folder)
+            (folder / "journal").mkdir(exist_ok=True)
+            numbers = [int(path.stem) + 1 for path in folder.glob(f"journal/{files.SERIAL}.log")]
+            self._next = max([self._manifest.first_journal, *numbers])
+            self._limit = COMPACT_BYTES
+            self._ballast = folder / "journal" / "ballast"
+            self._ballast.unlink(missing_ok=True)
+            self._fresh = not self._manifest.files and not numbers
+            if not self._fresh:
+                self.settle()
+        except BaseException:
+            self._release()
+            raise
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing was ever recorded, so that there is no history to query."""
+        return self._fresh
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the journal grows faster than it is compacted. Unchecked, that would slow every query and resume."""
+        return self._journal is not None and self._journal.size >= 2 * self._limit
+
+    def save_plan(self) -> None:
+        files.write(self.folder / "plan.json", msgspec.json.encode(self.plan))
+
+    def append(self, records: Sequence[Record]) -> bool:
+        """Whether the records are in the journal. After one refusal, all later ones are refused."""
+        for _ in range(0 if self._broken else 2):
+            try:
+                (self._journal or self._start_journal()).append(records)
+                return True
+            except OSError as error:
+                self.failure = self.failure or error
+                self._ballast.unlink(missing_ok=True)
+        self._broken = True
+        return False
+
+    def _start_journal(self) -> Journal:
+        if not self.failure and not self._ballast.exists():
+            try:
+                self._ballast.write_bytes(os.urandom(_BALLAST_BYTES))
+            except OSError:
+                self._ballast.unlink(missing_ok=True)
+        self._journal, self._synced = Journal(self.folder / "journal" / f"{self._next:08}.log"), 0
+        self._next += 1
+        self._fresh = False
+        self._syncer.submit(files.sync, self.folder / "journal")
+        return self._journal
+
+    def tend(self) -> None:
+        """Call several times a second. Starts a group fsync or a compaction in a thread, if one is due."""
+        for job in (self._syncing, self._compacting):
+            if job.done() and job.exception():
+                self.failure = self.failure or job.exception()
+                self._ballast.unlink(missing_ok=True)
+        # The open journal would go on taking records that nobody can read.
+        if not self.failure and not (self.folder / "writer.lock").exists():
+            self.failure = FileNotFoundError("the run's folder or its lock was moved or deleted")
+        if not (journal := self._journal) or self.failure:
+            return
+        if journal.size >= self._limit and self._compacting.done():
+            self._seal()
+            self._compacting = self._compactor.submit(self._compact, self._next, everything=False)
+        elif journal.size > self._synced and self._syncing.done():
+            self._synced, self._syncing = journal.size, self._syncer.submit(journal.sync)
+
+    def sync(self) -> "Future[None]":
+        """Done once all that was appended would survive a power cut."""
+        return self._syncer.submit(self._journal.sync if self._journal else lambda: None)
+
+    def _seal(self) -> None:
+        if journal := self._journal:
+            self._journal = None
+            self._syncing = self._syncer.submit(journal.sync)
+            self._syncer.submit(journal.close)
+
+    def _compact(self, before: int, everything: bool) -> None:
+        from episweep.storage.compact import compact, sweep_up
+
+        try:
+            sweep_up(self.folder, self._manifest)
+            if files.journals(self.folder, self._manifest) or not self._manifest.files:
+                compact(self.folder, self._manifest, before, self.plan.cells, everything)
+        finally:
+            self._manifest = files.read_manifest(self.folder)
+            sweep_up(self.folder, self._manifest)
+        # Wait for as much again as is carried, or many long episodes would be copied over and over.
+        carried = self._manifest.carried
+        self._limit = max(COMPACT_BYTES, 2 * (self.folder / carried).stat().st_size if carried else 0)
+
+    def settle(self) -> None:
+        """Put every record into Parquet. No call may be in flight."""
+        self._seal()
+        self._compactor.submit(self._compact, self._next, everything=True).result()
+
+    def close(self) -> None:
+        """Leave plain Parquet behind, or at least a valid journal if the disk has no room for that."""
+        try:
+            self._ballast.unlink(missing_ok=True)
+            self.settle()
+            from episweep.storage.views import export_plan
+
+            export_plan(self.folder)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._syncer.shutdown()
+        self._compactor.shutdown()
+        _locks.discard(self._lock)
+        os.close(self._lock)
+
+
+def check_usable(folder: Path) -> None:
+    """Refuse a folder that holds other things, which compaction could overwrite."""
+    if folder.exists() and not folder.is_dir():
+        raise StoreError(f"{folder} is a file. Name a folder for the run.")
+    if folder.is_dir() and not files.is_run(folder):
+        ours = {*files.RESERVED, "plan.json", "live.json"}
+        if clash := sorted(path.name for path in folder.iterdir() if path.name in ours or files.is_run(path)):
+            raise StoreError(f"{folder} is not a run, and already holds '{clash[0]}'. Name a new folder.")
+
+
+def _lock(folder: Path) -> int:
+    check_usable(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    fd = os.open(folder / "writer.lock", os.O_RDWR | os.O_CREAT, 0o666)
+    # A reader holds the lock for an instant, to see whether there is a writer.
+    for _ in range(10):
+        with suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _locks.add(fd)
+            return fd
+        time.sleep(0.03)
+    os.close(fd)
+    raise StoreError(f"Another Episweep process is running in {folder}. Wait for it or stop it; `status` shows it.")
+
+
+def _drop_locks() -> None:
+    """A forked process, such as one of a step's pool, would otherwise hold the lock after its parent was killed."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_drop_locks)
