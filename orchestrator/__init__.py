@@ -1,0 +1,68 @@
+"""Sweeps of multi-turn language-model experiments.
+
+The names in `__all__` are the public Python interface. Every submodule is private, unless the manual names it.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from episweep.authoring.episode import Agent, Episode
+    from episweep.authoring.reply import Reply, Usage
+    from episweep.authoring.report import Chart, Line, Note, Results, Table
+    from episweep.authoring.task import Case, Setup, Task, task
+    from episweep.errors import ConfigError, ContextOverflow, Refusal, Stopped, Unscorable
+    from episweep.results.tables import connect
+    from episweep.runner import Summary
+    from episweep.session import Played, Session, Trial, resume, run
+    from episweep.sweep.cases import read_cases
+
+__version__ = "0.1.0"
+__all__ = [
+    "Agent",
+    "Case",
+    "Chart",
+    "ConfigError",
+    "ContextOverflow",
+    "Episode",
+    "Line",
+    "Note",
+    "Played",
+    "Refusal",
+    "Reply",
+    "Results",
+    "Session",
+    "Setup",
+    "Stopped",
+    "Summary",
+    "Table",
+    "Task",
+    "Trial",
+    "Unscorable",
+    "Usage",
+    "connect",
+    "read_cases",
+    "resume",
+    "run",
+    "task",
+]
+
+# Lightest first: a task file that needs only `task` and `Episode` must not load the engine.
+_HOMES = (
+    "errors",
+    "authoring.reply",
+    "authoring.report",
+    "authoring.episode",
+    "authoring.task",
+    "results.tables",
+    "sweep.cases",
+    "session",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if value := getattr(import_module(f"episweep.{home}"), name, None):
+                return value
+    raise AttributeError(f"module 'episweep' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""What the author of a task or study writes against."""

@@ -1,0 +1,122 @@
+"""What a task sees while it plays: the episode and its agents."""
+
+import random
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol, TypeVar, overload
+
+from episweep.authoring.reply import Message, Reply
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One problem instance. `data` is JSON-like, and its content enters the episode's id."""
+
+    id: str
+    data: Mapping[str, Any]
+
+
+class Channel(Protocol):
+    """One agent's line to its model."""
+
+    model: str
+    sampling: Mapping[str, Any]
+
+    def call(self, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Awaitable[Reply]: ...
+
+
+class Host(Protocol):
+    """What an episode needs from the worker that plays it."""
+
+    def channel(self, agent: str, role: str) -> Channel: ...
+    def record(self, table: str, row: dict[str, Any]) -> None: ...
+    async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any: ...
+    async def shared(self, key: Hashable, load: Callable[[], Any]) -> Any: ...
+
+
+class Agent:
+    """One speaker, with a model and a history. Get one from `Episode.agent`."""
+
+    def __init__(self, name: str, channel: Channel, system: str | None, sampling: Mapping[str, Any]) -> None:
+        self.name = name
+        self.model = channel.model
+        self.history: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._channel = channel
+        self._sampling = sampling
+
+    async def reply(self, text: str) -> str:
+        """Add a user message to the history, and return the answer, which is added too. A refusal adds neither."""
+        question = {"role": "user", "content": text}
+        answer = await self._channel.call([*self.history, question], self._sampling)
+        self.history += question, {"role": "assistant", "content": answer.text}
+        return answer.text
+
+    async def complete(self, messages: Sequence[Message], **sampling: Any) -> Reply:
+        """Send exactly these messages for one sample. The history is neither sent nor changed."""
+        return await self._channel.call(messages, {**self._sampling, **sampling} if sampling else self._sampling)
+
+
+class Episode:
+    """One play of a task: its seed, its case, what the task's `inputs` loaded, and the way to its models."""
+
+    def __init__(
+        self, id: str, seed: int, case: Case | None, inputs: Mapping[str, Any], roles: Mapping[str, str], host: Host
+    ) -> None:
+        self.id = id
+        self.seed = seed
+        self.case = case
+        self.inputs = inputs
+        self.roles = roles
+        self._host = host
+        self._streams: dict[str, random.Random] = {}
+
+    @cached_property
+    def rng(self) -> random.Random:
+        """A generator fixed by the seed alone, so that every model meets the same instances."""
+        return random.Random(self.seed)
+
+    def stream(self, name: str) -> random.Random:
+        """A further generator, fixed by the seed and the name. The same name gives the same object."""
+        if name not in self._streams:
+            self._streams[name] = random.Random(f"{self.seed}/{name}")
+        return self._streams[name]
+
+    def agent(
+        self,
+        name: str,
+        system: str | None = None,
+        *,
+        role: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> Agent:
+        """A new agent, played by the model of `role` (by default its name).
+
+        `sampling` beats the configuration's, which beats `defaults`. A value of None is not sent.
+        """
+        channel = self._host.channel(name, role or name)
+        return Agent(name, channel, system, {**(defaults or {}), **channel.sampling, **sampling})
+
+    def record(self, table: str, /, **row: Any) -> None:
+        """Add a row to a table of the task's own. It is stored when the episode ends, with `episode_id`."""
+        self._host.record(table, row)
+
+    @overload
+    async def step(self, name: str, function: Callable[..., Awaitable[T]], /, *args: Any) -> T: ...
+    @overload
+    async def step(self, name: str, function: Callable[..., T], /, *args: Any) -> T: ...
+    async def step(self, name: str, function: Callable[..., Any], /, *args: Any) -> Any:
+        """Run blocking or unrepeatable work in a thread, and journal its result for replay.
+
+        The result must be JSON-like, and comes back as JSON gives it: tuples as lists, keys as text.
+        An async function is awaited on the event loop instead.
+        """
+        return await self._host.step(name, function, args)
+
+    async def shared(self, key: Hashable, load: Callable[[], T]) -> T:
+        """A heavy object that loads once for each worker and key, in a thread."""
+        loaded: T = await self._host.shared(key, load)
+        return loaded

@@ -1,0 +1,101 @@
+"""The `@task` decorator, and what a study can bring beside its episode function."""
+
+import dataclasses
+import inspect
+import random
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, get_type_hints, overload
+
+from episweep.authoring.episode import Case, Episode
+from episweep.authoring.reply import Message
+from episweep.authoring.report import Line, Results, Section
+from episweep.errors import ConfigError
+
+__all__ = ["Baseline", "Case", "Setup", "Task", "task"]
+
+P = TypeVar("P")
+Metrics = Mapping[str, float | bool | str | None]
+Play = Callable[[P, Episode], Awaitable[Metrics]]
+# A scripted model: (messages, sampling, a generator fixed by the episode and the call) -> the reply's text.
+Baseline = Callable[[Sequence[Message], Mapping[str, Any], random.Random], str]
+
+
+@dataclass(frozen=True)
+class Setup(Generic[P]):
+    """One cell of a design. Set-ups with the same `group` balance each other, so they get the same seeds."""
+
+    params: P
+    model: str
+    roles: Mapping[str, str] = field(default_factory=dict)
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class NoParams:
+    """The parameters of a task whose first argument has no annotation."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task(Generic[P]):
+    """An episode function and what it declares. `docs/tasks.md` describes each field."""
+
+    play: Play[P]
+    name: str
+    version: int = 1
+    roles: Sequence[str] = ()
+    judges: Sequence[str] = ()
+    selectors: Sequence[str] = ()
+    max_calls: int = 1000
+    inputs: Callable[[P], Mapping[str, Any]] | None = None
+    cases: Callable[[P], Iterable[Case]] | None = None
+    design: Callable[[P, Sequence[str]], Iterable[Setup[P]]] | None = None
+    baselines: Mapping[str, Baseline] = field(default_factory=dict)
+    report: Callable[[Results], Iterable[Section]] | None = None
+    transcript: Callable[[Results, str], Iterable[Line]] | None = None
+
+    def __post_init__(self) -> None:
+        if not inspect.iscoroutinefunction(self.play) or len(inspect.signature(self.play).parameters) != 2:
+            raise ConfigError(f"Write the task as `async def {self.name}(params: Params, episode: Episode)`.")
+
+    def __call__(self, params: P, episode: Episode) -> Awaitable[Metrics]:
+        """Play the task inside another one."""
+        return self.play(params, episode)
+
+    @cached_property
+    def params_type(self) -> type[Any]:
+        first = next(iter(inspect.signature(self.play).parameters))
+        declared = get_type_hints(self.play).get(first, type(None))
+        if declared is type(None):
+            return NoParams
+        if not (isinstance(declared, type) and dataclasses.is_dataclass(declared)):
+            raise ConfigError(f"Annotate `{first}` of task '{self.name}' with a dataclass that holds its parameters.")
+        return declared
+
+
+class _Declarations(TypedDict, total=False):
+    version: int
+    roles: Sequence[str]
+    judges: Sequence[str]
+    selectors: Sequence[str]
+    max_calls: int
+    inputs: Callable[[Any], Mapping[str, Any]]
+    cases: Callable[[Any], Iterable[Case]]
+    design: Callable[[Any, Sequence[str]], Iterable[Setup[Any]]]
+    baselines: Mapping[str, Baseline]
+    report: Callable[[Results], Iterable[Section]]
+    transcript: Callable[[Results, str], Iterable[Line]]
+
+
+@overload
+def task(play: Play[P], /) -> Task[P]: ...
+@overload
+def task(*, name: str | None = None, **declarations: Unpack[_Declarations]) -> Callable[[Play[P]], Task[P]]: ...
+def task(play: Any = None, /, *, name: str | None = None, **declarations: Unpack[_Declarations]) -> Any:
+    """Make an async function of `(params, episode)` a task. Use it bare, or with the fields of `Task` as keywords."""
+
+    def declare(function: Play[P]) -> Task[P]:
+        return Task(function, name or function.__name__, **declarations)
+
+    return declare(play) if play else declare

@@ -1,0 +1,37 @@
+"""The exceptions that users meet."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ConfigError(Exception):
+    """The configuration, an input file or the usage is wrong. Commands print the message and exit with 2."""
+
+
+class Refusal(Exception):
+    """The provider blocked the prompt or the model refused it. Recorded, replayed alike and never retried."""
+
+
+class ContextOverflow(Exception):
+    """The prompt does not fit the model's context window. Recorded, replayed alike and never retried."""
+
+
+class Unscorable(Exception):
+    """Raised by a task when the replies leave nothing to score. The episode counts as failed and is not retried."""
+
+
+class Stopped(Exception):
+    """A batch ended early (budget, credit, key, disk, outage or a signal). The run can be resumed."""
+
+    def __init__(self, reason: str, exit_code: int = 3) -> None:
+        super().__init__(reason)
+        self.exit_code = exit_code
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> ConfigError:
+    """The error for a name that does not exist, with the nearest one that does."""
+    names = sorted(valid)
+    nearest = get_close_matches(name, names, n=1, cutoff=0)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    listing = f" Valid: {', '.join(names)}." if 1 < len(names) <= 25 else ""
+    return ConfigError(f"Unknown {kind} '{name}'.{hint}{listing}")
