@@ -1,0 +1,88 @@
+"""The HTTP connections beneath both transports: one request, whole within its time, or a named failure."""
+
+import ssl
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import certifi
+from yarl import URL
+
+from episweep import __version__
+from episweep.providers.wire import Answer
+
+LARGEST_REPLY = 32 * 2**20
+_NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+
+
+class Broken(Exception):
+    """No whole response came."""
+
+    def __init__(self, cause: str, error: str) -> None:
+        super().__init__(error)
+        self.answer = Answer(cause, error)
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where())  # python.org's builds for macOS come with none
+    return context
+
+
+class Link:
+    """Connections to one origin. Proxy variables are read once, since aiohttp would read them for each request."""
+
+    def __init__(self, url: URL, timeout: float) -> None:
+        self._timeout, self._origin, secure = timeout, url.origin(), url.scheme == "https"
+        proxies = {} if proxy_bypass(url.host_port_subcomponent or "") else getproxies()
+        proxy = proxies.get(url.scheme) or proxies.get("all")
+        self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+        # Local servers drop an idle connection after 5 s. A request sent just then would count as lost.
+        connector = aiohttp.TCPConnector(
+            limit=0, ttl_dns_cache=60, keepalive_timeout=30 if secure else 4, ssl=_certificates() if secure else True
+        )
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": f"episweep/{__version__}"},
+            # Connecting gives up first, so that a request that never left is not booked as lost.
+            timeout=aiohttp.ClientTimeout(total=timeout, connect=min(0.9 * timeout, 60), ceil_threshold=60),
+        )
+
+    async def fetch(
+        self, method: str, url: URL, headers: Mapping[str, str], data: Any, largest: int = LARGEST_REPLY
+    ) -> tuple[int, bytes, Mapping[str, str]]:
+        """The status, body and headers. Raises `Broken`."""
+        try:
+            response = await self._session.request(
+                method, url, data=data, headers=headers, allow_redirects=False, proxy=self._proxy
+            )
+            stream = response.content
+            try:
+                raw = await stream.readany()
+                if not stream.at_eof():
+                    whole = bytearray(raw)
+                    while chunk := await stream.readany():
+                        whole += chunk
+                        if len(whole) > largest:
+                            raise Broken("reset", f"The reply is larger than {largest >> 20} MB.")
+                    raw = bytes(whole)
+            except BaseException:
+                response.close()
+                raise
+            response.release()
+        except _NOT_SENT as error:
+            # A proxy's error spells out its address, password included.
+            reason = f"the proxy answered {error.status}" if isinstance(error, aiohttp.ClientResponseError) else error
+            raise Broken("unreachable", f"Cannot connect to {self._origin}: {reason}") from None
+        except TimeoutError:
+            raise Broken("timeout", f"No whole reply within {self._timeout:g} s (api.timeout).") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise Broken("reset", f"The connection broke: {type(error).__name__}: {error}") from None
+        return response.status, raw, response.headers
+
+    async def close(self) -> None:
+        await self._session.close()

@@ -1,0 +1,102 @@
+"""What the engine and the transports say to each other."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from episweep.authoring.reply import Message
+
+# Recorded, raised in the task and never retried.
+FINAL = frozenset({"refusal", "context_overflow"})
+# The request itself is at fault: its episode fails.
+REJECTED = frozenset({"bad_request", "too_large"})
+# No request to this model can succeed: the model stops, and its episodes stay pending.
+HALTING = frozenset({"credit", "key", "model", "daily_quota"})
+# The request was sent and may have been billed, but no answer came.
+LOST = frozenset({"timeout", "reset", "crash"})
+# Worth another attempt. `unreachable` means that no connection was made. A `rate_limit` is retried without bound.
+TEMPORARY = frozenset({"temporary", "unreachable"}) | LOST
+# A batch did not get to the request. It costs nothing, and is sent again without counting as a failure.
+UNSERVED = frozenset({"expired", "cancelled"})
+
+
+class Endpoint(Struct, frozen=True):
+    """Where one model's requests go. It holds the key, so it is never stored or logged."""
+
+    model: str
+    transport: Literal["native", "litellm"]
+    base_url: str | None = None
+    key: str | None = None
+    timeout: float = 600.0
+    cache: bool = True
+    # The provider's other variables on the driver (a region, an API version), for workers on other machines.
+    environment: dict[str, str] = {}
+    provider: str = "openai"  # LiteLLM's name for it
+    name: str = ""  # the model without the provider's prefix
+    own_url: bool = False  # the user set `base_url`, so no credential but `key` may go there
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.model!r})"
+
+
+class Limits(Struct, frozen=True, array_like=True):
+    """A provider's quota for one minute, as its headers state it."""
+
+    requests: float | None = None
+    tokens: float | None = None
+    input_tokens: float | None = None
+    output_tokens: float | None = None
+
+
+class Answer(Struct, array_like=True, gc=False):
+    """The outcome of one request. `cause` is None for a reply, else `rate_limit` or a member of a set above.
+
+    Its text holds no key and no lone surrogate. The journal stores it by position, so add fields at the end.
+    """
+
+    cause: str | None = None
+    error: str | None = None
+    http_status: int | None = None
+    text: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    finish_reason: str | None = None
+    served_model: str | None = None
+    fingerprint: str | None = None
+    input_tokens: int | None = None  # includes cache reads and writes
+    output_tokens: int | None = None  # includes reasoning
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0  # the part of the writes that is kept for an hour
+    reasoning_tokens: int = 0
+    reported_usd: float | None = None
+    service_tier: str | None = None
+    retry_after: float | None = None
+    limits: Limits | None = None  # only when they differ from the last that this transport saw
+
+
+class BatchError(Exception):
+    """A request about a batch failed. After `submit`, `unsure` says that the batch may exist all the same."""
+
+    def __init__(self, answer: Answer, unsure: bool = False) -> None:
+        super().__init__(answer.error)
+        self.answer, self.unsure = answer, unsure
+
+
+class Results(NamedTuple):
+    answers: dict[str, Answer]  # by custom id
+    otherwise: Answer  # for a request that has no line
+
+
+class Transport(Protocol):
+    """One endpoint's client on one worker."""
+
+    async def send(self, messages: Sequence[Message], sampling: Mapping[str, Any], thread: str) -> Answer:
+        """Send exactly one request, within the endpoint's timeout. Every failure comes back as an answer.
+
+        `thread` is the same for the requests of one agent in one episode, which tend to share a prefix.
+        """
+        ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support.lab import Lab
+from support.real_model import serve_real_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cases():
+    """The folder of outside data beside the project. Conformance tests skip without it."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "cases"
+    if not folder.is_dir():
+        pytest.skip("no outside data in ../shared/cases")
+    return folder
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def real_model(tmp_path_factory):
+    """The overrides for a real model, which `transformers serve` runs on loopback."""
+    with serve_real_model(tmp_path_factory.mktemp("model") / "server.log") as overrides:
+        yield overrides

@@ -1,0 +1,100 @@
+"""A folder in which a test uses Episweep as a user does: with task files, commands, signals and SQL."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing, suppress
+
+import episweep
+
+HEADER = """\
+import asyncio, os, time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+import episweep
+from episweep import Case, Episode, Setup, task
+"""
+TALK = """
+@dataclass(frozen=True)
+class Params:
+    turns: int = 4
+    heat: float = 0.0
+
+@task
+async def talk(params: Params, episode: Episode):
+    host, guest = episode.agent("host", system="Host."), episode.agent("guest", system="Guest.")
+    text = f"Topic {episode.rng.random()}"
+    for turn in range(params.turns):
+        text = await (guest if turn % 2 else host).reply(text)
+    episode.record("endings", text=text)
+    return {"words": len(text.split()), "last": text}
+"""
+
+
+class Lab:
+    """`talk.py` is a dialogue of `task.turns` calls. `out` is the run that `run`, `start` and `sql` use."""
+
+    def __init__(self, folder):
+        self.folder, self.out = folder, folder / "run"
+        self.talk = self.task(TALK, "talk.py")
+        self._processes = []
+
+    def task(self, code, name="own.py"):
+        """Write a task file below the usual imports, and give the override that names it."""
+        (self.folder / name).write_text(HEADER + textwrap.dedent(code))
+        return f"task={self.folder / name}"
+
+    def run(self, *settings, **keywords):
+        """Run a sweep in this process, which is quicker than a command."""
+        return episweep.run(f"out={self.out}", *settings, **keywords)
+
+    def resume(self, *settings, **keywords):
+        return episweep.resume(self.out, *settings, **keywords)
+
+    def start(self, *arguments, env=None, prefix=(), **options):
+        """Start a command in a process group of its own. Its output goes to files, so it never blocks."""
+        log = self.folder / f"command-{len(self._processes)}"
+        command = [*prefix, sys.executable, "-P", "-m", "episweep", *map(str, arguments)]
+        with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
+            options |= {"stdout": out, "stderr": err, "env": os.environ | (env or {}), "start_new_session": True}
+            process = subprocess.Popen(command, cwd=self.folder, **options)
+        process.output, process.errors = log.with_suffix(".out").read_text, log.with_suffix(".err").read_text
+        self._processes.append(process)
+        return process
+
+    def command(self, *arguments, code=0, **options):
+        """Run a command to its end, and check its exit code."""
+        process = self.start(*arguments, **options)
+        assert process.wait(timeout=300) == code, process.errors()
+        return process
+
+    def sql(self, query):
+        with closing(episweep.connect(self.out)) as db:
+            return db.execute(query).fetchall()
+
+    def one(self, query):
+        [row] = self.sql(query)
+        return row[0] if len(row) == 1 else row
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            print(process.args, process.errors())  # shown if the test fails
+            if process.poll() is None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
