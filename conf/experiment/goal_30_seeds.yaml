@@ -1,0 +1,13 @@
+# @package _global_
+# Goal-directedness with enough seeds to compare models: every task, 3 to 5 blocks, 30 seeds. Add model=A,B.
+sweep:
+  - task:
+      [measuring, generate_configurations, evaluate_configuration, pick_configuration, execution,
+       highest_tower, cognitive_effort, plan_and_execute, equal_towers, permutation, is_word, anagram]
+    task.blocks: [3, 4, 5]
+    seed: range(10,40)
+  - task: [build_tower]
+    seed: range(10,40)
+  - task: [falling_tower]
+    task.odd_heights: true
+    seed: range(10,40)

@@ -1,0 +1,1 @@
+"""From settings to cells: what a sweep asks for, and the ids of its episodes."""

@@ -1,0 +1,116 @@
+"""The structured config of the operational keys: those that change no result, and so cannot be swept."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+
+def _check_positive(config: Any, *names: str) -> None:
+    for name in names:
+        if (value := getattr(config, name)) is not None and not 0 < value < float("inf"):
+            raise ValueError(f"{name} must be a number above 0, not {value}")
+
+
+@dataclass(frozen=True)
+class Prices:
+    """USD for a million tokens."""
+
+    input: float | None = None
+    output: float | None = None
+    cache_read: float | None = None
+    cache_write: float | None = None
+    cache_write_1h: float | None = None
+    reasoning: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_positive(self, *(name for name, value in self.given().items() if value != 0))
+
+    def given(self) -> dict[str, float]:
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+
+
+@dataclass(frozen=True)
+class Api:
+    base_url: str | None = None
+    key_env: str | None = None
+    timeout: float = 600.0
+    retries: int = 9
+    transport: Literal["native", "litellm"] | None = None
+    rpm: float | None = None
+    tpm: float | None = None
+    input_tpm: float | None = None
+    output_tpm: float | None = None
+    max_in_flight: int | None = None
+    pool: str | None = None
+    cache: bool = True
+    batch: bool = False
+    batch_stragglers: int = 0
+    batch_cancel: bool = False
+    price: Prices = Prices()
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "timeout", "rpm", "tpm", "input_tpm", "output_tpm", "max_in_flight")
+        if self.retries < 0:
+            raise ValueError("retries cannot be negative")
+        if self.batch_stragglers < 0:
+            raise ValueError("batch_stragglers cannot be negative")
+        # Neither message repeats the value, which may be a key.
+        if self.key_env is not None and not (self.key_env.isidentifier() and self.key_env.isascii()):
+            raise ValueError("key_env is the name of the variable that holds the key, such as MY_KEY, not the key")
+        if self.base_url is not None:
+            url = urlsplit(self.base_url)
+            if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+                raise ValueError("base_url must look like http://localhost:8000/v1")
+            if url.username or url.password or url.query:
+                raise ValueError("base_url is stored, so it cannot hold a password or a query; use key_env")
+
+
+@dataclass(frozen=True)
+class Budget:
+    usd: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_positive(self, *(["usd"] if self.usd else []))
+
+
+@dataclass(frozen=True)
+class Precision:
+    metric: str | None = None
+    half_width: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "half_width")
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: Literal["local", "ray"] = "local"
+    workers: int | None = None
+    address: str | None = None
+    cpus: float = 1.0
+    gpus: float = 0.0
+    resources: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "workers", *(name for name in ("cpus", "gpus") if getattr(self, name)))
+
+
+@dataclass(frozen=True)
+class Operation:
+    api: Api = Api()
+    budget: Budget = Budget()
+    precision: Precision = Precision()
+    engine: Engine = field(default_factory=Engine)
+    concurrency: int = 1000
+    max_calls: int | None = None
+    out: str | None = None
+    accept_changes: bool = False
+
+    def __post_init__(self) -> None:
+        _check_positive(self, "concurrency", "max_calls")
+        if self.out == "":
+            raise ValueError("out is empty. Name a folder, or leave it out for a new one")
+
+
+OPERATIONAL = tuple(each.name for each in fields(Operation))
+EXPERIMENTAL = ("task", "model", "models", "roles", "sampling", "seed")

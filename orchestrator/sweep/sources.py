@@ -1,0 +1,127 @@
+"""Finds a task, and the user's modules that it needs."""
+
+import ast
+import inspect
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from episweep import catalog
+from episweep.authoring.task import Task
+from episweep.errors import ConfigError, unknown
+from episweep.sweep.blobs import Blobs, Listing, fingerprint
+
+_MAX_MODULES = 2000
+# Tasks that were handed over as objects, by name, for a later `resume` in the same process.
+given: dict[str, Task[Any]] = {}
+
+
+class Source(Struct):
+    """Where a task comes from. One that is neither built in nor in a file exists only in the user's process."""
+
+    name: str
+    version: int
+    builtin: str | None = None
+    root: str | None = None
+    file: str | None = None
+    attribute: str | None = None
+    code: Listing = {}
+    has_report: bool = False
+
+
+def find(reference: Any, home: Path | None, blobs: Blobs) -> tuple[Task[Any], Source]:
+    """`reference` is a built-in name, `path/to/file.py[:function]` or a task. A path may start at `home`."""
+    if isinstance(reference, Task):
+        return reference, _describe_object(reference, blobs)
+    if not isinstance(reference, str | Path):
+        raise ConfigError("task must be a built-in name, a path/to/file.py or a function decorated with @task.")
+    file, suffix, attribute = str(reference).rpartition(".py")
+    if not suffix or attribute[:1] not in ("", ":"):
+        if reference not in (known := catalog.entries("TASKS")):
+            raise unknown("task", str(reference), [*known, *(path.name for path in Path().glob(f"{reference}.py"))])
+        task = catalog.builtin_task(str(reference))
+        return task, Source(task.name, task.version, builtin=str(reference))
+    path = Path(file + suffix).expanduser()
+    path = (home / path if home and (home / path).is_file() else path).absolute()
+    if not path.is_file():
+        raise ConfigError(f"There is no task file {path}. Check the path; `episweep init` writes a starter.")
+    task, name = load_file(path, attribute[1:] or None)
+    return task, _describe_file(task, path.parent, path, name, blobs)
+
+
+def load_file(path: Path, attribute: str | None) -> tuple[Task[Any], str]:
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    module = types.ModuleType(f"episweep_task_{fingerprint(str(path))}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    try:
+        # Python's bytecode cache would miss an edit made within the same second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except ConfigError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = error.__traceback__.tb_next if error.__traceback__ else None
+        details = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        raise ConfigError(f"The task file {path} does not load:\n{details}") from error
+    tasks = {name: value for name, value in vars(module).items() if isinstance(value, Task)}
+    own = [name for name, task in tasks.items() if task.play.__module__ == module.__name__] or list(tasks)
+    if not tasks:
+        raise ConfigError(f"{path} holds no task. Put `@task` (from episweep) above an async function.")
+    if attribute is None and len({tasks[name] for name in own}) > 1:
+        raise ConfigError(f"{path} holds several tasks ({', '.join(own)}). Choose one: task={path.name}:{own[0]}")
+    if (attribute := attribute or own[0]) not in tasks:
+        raise unknown(f"task in {path.name}:", attribute, tasks)
+    return tasks[attribute], attribute
+
+
+def _describe_object(task: Task[Any], blobs: Blobs) -> Source:
+    given[task.name] = task
+    module = sys.modules.get(task.play.__module__)
+    if module and module.__name__.startswith("episweep.tasks."):
+        for name in catalog.entries("TASKS"):
+            if name == task.name and catalog.builtin_task(name) is task:
+                return Source(task.name, task.version, builtin=name)
+    # Loading a script again would run its sweep again.
+    elif module and module.__name__ != "__main__" and not module.__package__ and (file := vars(module).get("__file__")):
+        for name, value in vars(module).items():
+            if value is task:
+                return _describe_file(task, Path(file).parent, Path(file), name, blobs)
+    text = ""
+    with suppress(OSError):
+        text = inspect.getsource(task.play)
+    return Source(task.name, task.version, code={"": blobs.add(text.encode())}, has_report=_has_report(task))
+
+
+def _describe_file(task: Task[Any], root: Path, path: Path, attribute: str, blobs: Blobs) -> Source:
+    found, pending = {}, [path]
+    while pending:
+        if (name := str((file := pending.pop()).relative_to(root))) not in found:
+            found[name] = blobs.add(content := file.read_bytes())
+            pending += _imported(content, root)
+        if len(found) > _MAX_MODULES:
+            raise ConfigError(f"{path} imports over {_MAX_MODULES:,} files beside it. Install them as a package.")
+    code, shows = dict(sorted(found.items())), _has_report(task)
+    return Source(task.name, task.version, None, str(root), path.name, attribute, code, shows)
+
+
+def _has_report(task: Task[Any]) -> bool:
+    return bool(task.report or task.transcript)
+
+
+def _imported(content: bytes, root: Path) -> Iterator[Path]:
+    """The modules and whole packages in `root` that the code imports."""
+    with suppress(SyntaxError):
+        for node in ast.walk(ast.parse(content)):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names = [node.module]
+            for top in {name.partition(".")[0] for name in names} - {"episweep"}:
+                yield from root.glob(f"{top}.py")
+                yield from (root / top).rglob("*.py")
