@@ -1,0 +1,241 @@
+"""The life of a call on the coordinator: queued, admitted, recorded, and then released or tried again."""
+
+import heapq
+import itertools
+import math
+import random
+import time
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from episweep.engine.routes import Pool, Route
+from episweep.engine.state import Call, Play
+from episweep.providers.wire import FINAL, HALTING, LOST, REJECTED, Answer
+from episweep.storage.records import Answered, Asked, Sent
+from episweep.worker.protocol import Recorded
+
+if TYPE_CHECKING:
+    from episweep.engine.coordinator import Coordinator
+
+_LONGEST_BACKOFF = 20.0
+# A provider that asks for a longer wait, or refuses everything for as long, has run out for today.
+_LONGEST_WAIT = 1800.0
+_REMEDIES = {
+    "credit": "has no credit left. Add some",
+    "key": "does not accept the key. Check it, and api.key_env",
+    "model": "is unknown to its provider. Check its name and api.base_url",
+    "daily_quota": "has used up a long-term quota. Wait for that to renew",
+    "outage": "does not answer. Check the server and api.base_url",
+}
+
+
+class Calls:
+    def __init__(self, coordinator: "Coordinator") -> None:
+        self.count = self.in_flight = 0
+        self.waiting: dict[Pool, None] = {}
+        self.short_of_money = False
+        self._coordinator, self._purse = coordinator, coordinator.purse
+        self._resting: list[tuple[float, int, Call]] = []
+        self._tickets = itertools.count()
+
+    def ask(self, play: Play, asked: Asked) -> None:
+        coordinator, track = self._coordinator, play.job.track
+        route = track.routes[asked.model]
+        call = Call(asked, play, route, route.bound(asked, route.is_batched))
+        play.calls[asked.serial] = play.link.calls[asked.serial] = call
+        coordinator.records.append(asked)
+        play.asks += 1
+        if play.texts is not None:
+            play.texts += asked.fresh
+        if asked.role not in track.roles:
+            coordinator.notices.role_taken(track, asked.role)
+        if play.verdict:
+            self.drop(call)
+        elif play.asks > track.max_calls:
+            coordinator.abort(play, "call_limit", f"More than {track.max_calls:,} calls. If meant, raise max_calls.")
+        elif call.bound is None and self._purse.cap < math.inf:
+            coordinator.abort(
+                play, "bad_request", "Under budget.usd every call needs max_tokens, and this one has none."
+            )
+        else:
+            track.lane.first_bound = track.lane.first_bound or call.bound or 0.0
+            self.queue(call)
+
+    def queue(self, call: Call) -> None:
+        if call.route.halted or self._coordinator.is_stopping:
+            self._coordinator.abort(call.play)
+        elif not (call.route.is_batched and self._coordinator.batches.takes(call)):
+            call.route.pool.add(call)
+            self.waiting[call.route.pool] = None
+
+    def drop(self, call: Call) -> None:
+        """Forget a call that is not in flight."""
+        link = call.play.link
+        del call.play.calls[call.asked.serial], link.calls[call.asked.serial]
+        self._coordinator.orders(link).drops.append(call.asked.serial)
+
+    def admit(self, now: float, cutoff: float) -> float:
+        """Grant every call that may go. Gives the seconds until the next one can."""
+        while self._resting and self._resting[0][0] <= now:
+            (call := heapq.heappop(self._resting)[2]).route.resting -= 1
+            if call.asked.serial in call.play.calls:
+                self.queue(call)
+        wait = self._resting[0][0] - now if self._resting else math.inf
+        self.short_of_money = False
+        for pool in sorted(self.waiting, key=lambda pool: pool.queue[0][0]):
+            wait = min(wait, self._admit_from(pool, now, cutoff))
+            if not pool.queue:
+                del self.waiting[pool]
+        return wait
+
+    def _admit_from(self, pool: Pool, now: float, cutoff: float) -> float:
+        coordinator, purse, quota, queue, clock = self._coordinator, self._purse, pool.quota, pool.queue, time.time()
+        while queue:
+            order, serial, call = queue[0]
+            play, bound = call.play, call.bound or 0.0
+            if serial not in play.calls:
+                heapq.heappop(queue)
+                continue
+            charge = pool.typical = call.route.charge(call.asked)
+            if excess := quota.too_large(charge):
+                coordinator.abort(play, "too_large", f"{excess} Shorten the prompt, or raise the quota.")
+            elif bound > purse.left and bound:
+                coordinator.out_of_money(play, bound)
+            elif bound and (order > cutoff or not purse.allows(bound)):
+                self.short_of_money = True
+                break
+            elif wait := quota.wait(charge, now):
+                return wait
+            else:
+                heapq.heappop(queue)
+                purse.reserve(bound)
+                self.in_flight += 1
+                call.charge, call.sent_at, call.first_at = charge, now, call.first_at or now
+                coordinator.records.append(Sent(play.id, serial, clock, call.route.base_url, call.bound))
+                coordinator.orders(play.link).grants.append(serial)
+        return math.inf
+
+    def answer(self, call: Call, answer: Answer, latency: float | None, now: float) -> None:
+        route, quota, rest = call.route, call.route.pool.quota, 0.0
+        if answer.limits:
+            quota.advertise(msgspec.structs.astuple(answer.limits), now)
+        if answer.cause is None or answer.cause in FINAL:
+            quota.settle(call.charge, route.observe(call.asked, answer, call.charge))
+        elif answer.cause == "rate_limit":
+            rest = quota.refuse(call.sent_at or now, min(answer.retry_after or 0, _LONGEST_WAIT), now)
+        else:
+            quota.settle(call.charge, None)
+        self.book(call, answer, latency)
+        self.conclude(call, answer, now, rest)
+
+    def book(self, call: Call, answer: Answer, latency: float | None, batch: bool = False) -> None:
+        """Journal the answer, and charge it to its episode."""
+        _, charged = self.pay(call.asked, call.route, call.bound, answer, latency, batch)
+        play, call.sent_at = call.play, None
+        lane = play.job.track.lane
+        play.spent += charged
+        lane.spent += charged
+        lane.answers += answer.cause is None
+
+    def pay(
+        self, asked: Asked, route: Route, bound: float | None, answer: Answer, latency: float | None, batch: bool
+    ) -> tuple[Answered, float]:
+        """Gives the answer's record, and what it counts against the budget."""
+        price, cause = route.price, answer.cause
+        status = "ok" if cause is None else "lost" if cause in LOST else "error"
+        cost, saved = answer.reported_usd, None
+        if price:
+            saved = price.cache_saving(answer, batch)
+            if cost is None and (cost := price.cost(answer, batch)) is None and status == "error":
+                cost = 0.0
+        self.count += 1
+        self.in_flight -= 1
+        tools = msgspec.json.encode(answer.tool_calls).decode() if answer.tool_calls else None
+        record = Answered(
+            *(asked.episode, asked.serial, status, cause, answer.error, answer.http_status),
+            *(answer.text, answer.reasoning, tools, answer.finish_reason, answer.served_model, answer.fingerprint),
+            *(answer.input_tokens, answer.output_tokens, answer.cache_read_tokens, answer.cache_write_tokens),
+            *(answer.reasoning_tokens, cost, saved, latency),
+        )
+        self._coordinator.records.append(record)
+        if cost is not None and bound is not None and cost > bound and self._purse.cap < math.inf:
+            self._coordinator.notices.overcharged(route, cost, bound)
+        return record, self._purse.settle(bound or 0.0, cost, status == "lost")
+
+    def conclude(self, call: Call, answer: Answer, now: float, rest: float = 0.0) -> None:
+        """Act on an answer that is booked."""
+        coordinator, play, route, cause, serial = (
+            self._coordinator,
+            call.play,
+            call.route,
+            answer.cause,
+            call.asked.serial,
+        )
+        if cause is None or cause in FINAL:
+            route.served_at = now
+            route.failing.clear()
+            del play.calls[serial], play.link.calls[serial]
+            coordinator.orders(play.link).releases.append(serial)
+            if play.link.mortal:
+                play.job.recorded.append(Recorded(call.asked.key, answer))
+            if answer.served_model not in play.job.track.served.get(route.name, ()):
+                coordinator.notices.served(play.job.track, route.name, answer.served_model)
+        elif cause in HALTING:
+            self._halt(route, cause, answer)
+        elif play.verdict or play.ended:
+            self.drop(call)
+        elif cause in REJECTED:
+            coordinator.abort(play, cause, answer.error or cause)
+        elif cause == "rate_limit":
+            if max(answer.retry_after or 0, now - max(route.served_at, call.first_at or now)) > _LONGEST_WAIT:
+                self._halt(route, "daily_quota", answer)
+            else:
+                self._rest(call, now + rest)
+        else:
+            self._retry(call, answer, now)
+        if play.ended:
+            coordinator.close(play)
+
+    def _retry(self, call: Call, answer: Answer, now: float) -> None:
+        route, cause = call.route, answer.cause or ""
+        route.failing.add(call.play.id)
+        call.failures += 1
+        self._coordinator.notices.retrying(route, answer)
+        # Replies can come in after an outage has begun, so only the later half of the retries counts as silence.
+        since = (call.failed_at + now) / 2 if call.failed_at else call.first_at or now
+        call.failed_at = call.failed_at or now
+        # An address that has never answered is more likely wrong than down.
+        never = cause == "unreachable" and route.served_at == -math.inf
+        if call.failures <= (min(route.api.retries, 5) if never else route.api.retries):
+            backoff = min(0.25 * 2 ** min(call.failures - 1, 10), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
+            self._rest(call, now + max(backoff, min(answer.retry_after or 0, 120)))
+        elif route.served_at < since and (cause == "unreachable" or len(route.failing) > 1):
+            self._halt(route, "outage", answer)
+        else:
+            self._coordinator.abort(call.play, cause, f"After {call.failures} attempts: {answer.error}")
+
+    def _rest(self, call: Call, until: float) -> None:
+        call.route.resting += 1
+        heapq.heappush(self._resting, (until, next(self._tickets), call))
+
+    def _halt(self, route: Route, cause: str, answer: Answer) -> None:
+        self._coordinator.halt(route, f"{route.name} {_REMEDIES[cause]}, then resume. Its last error: {answer.error}")
+
+    def lose(self, play: Play, why: str) -> None:
+        """Give up on the episode's calls. Those in flight may have been billed."""
+        for call in list(play.calls.values()):
+            if call.trip:
+                call.trip.detach(call)
+                play.verdict = play.ended = None
+            elif call.sent_at is not None:
+                call.route.pool.quota.settle(call.charge, None)
+                self.book(call, Answer("crash", why), None)
+            self.drop(call)
+
+    def clear(self) -> None:
+        for pool in self.waiting:
+            pool.queue.clear()
+        for _, _, call in self._resting:
+            call.route.resting -= 1
+        self.waiting, self._resting = {}, []

@@ -1,0 +1,85 @@
+"""What the user should hear of at once. Each thing is said once."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from episweep.engine.routes import Route
+from episweep.engine.state import Track
+from episweep.providers.wire import Answer
+from episweep.storage.records import Ended
+from episweep.sweep.expand import judge_warning
+from episweep.terminal import say
+
+_MOST_FAILURES = 20
+_JUDGE = re.compile("judge|critic|grader|evaluator", re.IGNORECASE)
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._said: set[Any] = set()
+        self._failures: set[str] = set()
+        self._models: dict[str, set[str]] = {}
+        self._taken: set[str] = set()
+        self._unscored: set[str] = set()
+        self._served: dict[tuple[str, str], set[str]] = {}
+
+    def begin(self, tracks: Sequence[Track], ledger: Iterable[Mapping[str, Any]]) -> None:
+        self._unscored = {track.cell.task for track in tracks if track.todo}
+        self._models = {}
+        for track in tracks:
+            self._models.setdefault(track.cell.task, set()).add(track.cell.model)
+        for row in ledger:
+            if row["served_model"]:
+                self._served.setdefault((row["setup"], row["model"]), set()).add(row["served_model"])
+
+    def once(self, message: str, key: Any = None) -> None:
+        if (key := key or message) not in self._said:
+            self._said.add(key)
+            say(message)
+
+    def role_taken(self, track: Track, role: str) -> None:
+        track.roles.add(role)
+        self._taken.add(role)
+        is_judge = not track.task.judges and not track.task.roles and _JUDGE.search(role)
+        if is_judge and role not in track.cell.roles and len(self._models[track.cell.task]) > 1:
+            self.once(f"Warning: {judge_warning(role)}")
+
+    def scored(self, track: Track) -> None:
+        self._unscored.discard(track.cell.task)
+        if not track.task.roles and not self._unscored and track.roles:
+            for role in track.cell.roles.keys() - self._taken:
+                taken = ", ".join(sorted(self._taken))
+                self.once(f"Warning: No agent has taken the role '{role}' so far. Taken: {taken}.", ("role", role))
+
+    def served(self, track: Track, model: str, version: str | None) -> None:
+        known = self._served.setdefault((track.cell.setup, model), set())
+        track.served.setdefault(model, set()).add(version)  # type: ignore[arg-type]
+        if version and known - {version}:
+            before = ", ".join(sorted(known - {version}))
+            message = f"The served model of {model} changed within a cell, from {before} to {version}."
+            self.once(f"Warning: {message} Group by calls.served_model.", ("served", model, *sorted(known | {version})))
+        known.update([version] if version else [])
+
+    def retrying(self, route: Route, answer: Answer) -> None:
+        self.once(f"Retrying calls to {route.name}: {answer.error}", ("retry", route.key, answer.cause))
+
+    def overcharged(self, route: Route, cost: float, bound: float) -> None:
+        self.once(
+            f"Warning: A call to {route.name} cost ${cost:.6f}, above the ${bound:.6f} that its price and max_tokens "
+            "allow. The budget may be passed by that much for each call in flight. Check api.price.",
+            ("overcharged", route.key),
+        )
+
+    def failed(self, ended: Ended) -> None:
+        if (kind := likeness(ended)) not in self._failures and len(self._failures) < _MOST_FAILURES:
+            self._failures.add(kind)
+            details = ended.traceback if ended.cause == "exception" and ended.traceback else ended.error
+            say(f"Episode {ended.episode} failed ({ended.cause}). Later failures like it are only counted.\n{details}")
+
+
+def likeness(ended: Ended) -> str:
+    """Equal for failures of one kind: the same exception from the same line, or the same words around any numbers."""
+    if ended.cause == "exception" and (places := re.findall(r'File ".*?([^/"]*)", line (\d+)', ended.traceback or "")):
+        return f"{(ended.error or '').partition(':')[0]} {places[-1]}"
+    return f"{ended.cause} " + re.sub(r"\w*\d\w*", "", ended.error or "")[:60]

@@ -1,0 +1,31 @@
+"""What a run keeps of how it was launched."""
+
+import platform
+import subprocess
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+from episweep import __version__
+from episweep.storage.folder import Launch
+from episweep.sweep.sources import Source
+
+_PACKAGES = ("aiohttp", "duckdb", "hydra-core", "litellm", "pyarrow", "ray", "torch", "transformers")
+
+
+def launch(config: dict[str, Any], sources: Iterable[Source]) -> Launch:
+    """The commit is that of the task file's repository, or else of the working folder's."""
+    versions = {"episweep": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    folder = next((source.root for source in sources if source.root), ".")
+    command = ["git", "--no-optional-locks", "-C", folder, "status", "--porcelain=2", "--branch", "-uno"]
+    commit, dirty = None, None
+    with suppress(OSError, subprocess.SubprocessError):
+        lines = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout.splitlines()
+        if (head := lines[0].split()[-1].decode()) != "(initial)":
+            commit, dirty = head, any(not line.startswith(b"#") for line in lines)
+    return Launch(time.time(), config, versions, commit, dirty)

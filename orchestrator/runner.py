@@ -1,0 +1,184 @@
+"""An open run: takes the folder's lock, plays cells, and leaves plain Parquet behind."""
+
+import os
+import shlex
+import signal
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from episweep import provenance
+from episweep.engine.coordinator import Batch, disk_message
+from episweep.engine.driver import Driver
+from episweep.engine.history import History
+from episweep.engine.prepare import fill, prepare
+from episweep.engine.routes import Routes
+from episweep.errors import ConfigError, Stopped
+from episweep.storage.folder import Cell, Plan, StoreError, is_run, read_manifest, read_plan
+from episweep.storage.records import Noted
+from episweep.storage.store import Store, check_usable
+from episweep.sweep import typed
+from episweep.sweep.project import Project
+from episweep.sweep.schema import Operation
+from episweep.terminal import say
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Counts cover the sweep, and money the whole run. `stopped` says why it ended early, if it did."""
+
+    folder: Path
+    planned: int
+    scored: int
+    failed: int
+    pending: int
+    cost_usd: float
+    unpriced_calls: int
+    lost_calls: int
+    stopped: str | None
+    exit_code: int
+
+
+def folder_of(given: Mapping[str, Any]) -> Path:
+    """The run's folder under these operational settings."""
+    if out := typed.build(Operation, {"out": given.get("out")}, "").out:
+        return Path(out).expanduser()
+    return Path("runs", time.strftime("%Y-%m-%d_%H%M%S_") + os.urandom(2).hex())
+
+
+def stored_plan(folder: Path) -> Plan:
+    """The run's plan, read without its lock. It is empty if there is no run yet."""
+    try:
+        check_usable(folder)
+        if is_run(folder):
+            read_manifest(folder)
+        return read_plan(folder)
+    except (StoreError, OSError) as error:
+        raise ConfigError(str(error)) from error
+
+
+class Runner:
+    """A new run's folder is made only once its first cells have passed every check."""
+
+    def __init__(self, folder: Path, given: Mapping[str, Any]) -> None:
+        self.folder = folder
+        self.resume_hint = f"To go on: episweep resume {shlex.quote(str(folder))}"
+        self._store: Store | None = None
+        self._driver: Driver | None = None
+        self._turn = threading.RLock()
+        self._launched: Any = None
+        plan = self._open().plan if is_run(folder) else stored_plan(folder)
+        try:
+            self.project = Project(plan, folder.absolute(), given)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> Store:
+        try:
+            self._store = self._store or Store(self.folder.absolute())
+        except (StoreError, PermissionError, NotADirectoryError, FileNotFoundError) as error:
+            raise ConfigError(f"Cannot open the run: {error}") from error
+        except OSError as error:
+            raise Stopped(f"Cannot write to the disk at {self.folder}: {error}. Make room, then try again.") from error
+        return self._store
+
+    def save(self, config: dict[str, Any] | None = None) -> Store:
+        """Write the plan and its inputs. A `config` that differs from the last is kept as a launch."""
+        store, project = self._open(), self.project
+        if store.plan is not project.plan and store.plan.cells:
+            raise ConfigError(f"Another process has just made a run in {self.folder}. Run this again to extend it.")
+        if config is not None and config != self._launched:
+            project.plan.launches.append(provenance.launch(config, project.sources.values()))
+            self._launched = config
+        project.plan.settings = msgspec.to_builtins(project.kept)
+        store.plan = project.plan
+        try:
+            project.blobs.save(store.folder)
+            store.save_plan()
+        except OSError as error:
+            raise Stopped(disk_message(store, error)) from error
+        return store
+
+    def play(self, cells: Sequence[Cell], config: dict[str, Any], offline: bool = False) -> tuple[Summary, Batch]:
+        """Play what is missing of cells that the project has adopted. An interrupt is raised once all is recorded."""
+        with self._turn, closing(History(None if not self._store or self._store.is_empty else self.folder)) as history:
+            project, budget = self.project, self.project.operation.budget.usd
+            routes = self._driver.routes if self._driver else Routes()
+            batch, outfit, tracks = prepare(project, cells, history, routes, offline)
+            store = self.save(config)
+            if not self._driver:
+                self._driver = Driver(store, routes, self.resume_hint)
+            driver, purse = self._driver, self._driver.coordinator.purse
+            fill(purse, history, None if offline else budget)
+            driver.coordinator.notices.begin(tracks, history.ledger)
+            if budget is not None and (unknown := history.total("unbounded")):
+                driver.coordinator.notices.once(f"Warning: The budget cannot count {unknown:,} earlier unpriced calls.")
+            with driver.catching_signals():
+                if batch.todo:
+                    driver.play(batch, outfit, project)
+                self._settle(store, batch)
+        if driver.signal:
+            number, driver.signal = driver.signal, None
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        is_short = batch.ended < batch.todo or bool(store.failure)
+        counts = batch.planned, batch.scored, batch.failed, batch.planned - batch.scored - batch.failed
+        money = purse.cost_usd, purse.unpriced_calls, purse.lost_calls
+        stopped = (" ".join(batch.reasons) or None) if is_short else None
+        return Summary(
+            self.folder, *counts, *money, stopped, batch.exit_code if stopped else int(batch.failed > 0)
+        ), batch
+
+    def _settle(self, store: Store, batch: Batch) -> None:
+        try:
+            if batch.reasons:
+                store.save_plan()
+            store.settle()
+        except OSError as error:
+            store.failure = store.failure or error
+        if isinstance(store.failure, OSError):
+            batch.reasons[message := disk_message(store, store.failure)] = None
+            batch.exit_code = 3
+            if self._driver:
+                self._driver.coordinator.notices.once(message)
+
+    def note(self, record: Noted) -> None:
+        with self._turn:
+            store = self._store or self.save()
+            if not store.append([record]) and isinstance(store.failure, OSError):
+                raise Stopped(disk_message(store, store.failure))
+
+    def close(self) -> None:
+        driver, store, self._driver, self._store = self._driver, self._store, None, None
+        try:
+            if driver:
+                driver.close()
+        finally:
+            try:
+                if store:
+                    store.close()
+            except StoreError as error:
+                raise ConfigError(str(error)) from error
+            except OSError as error:
+                if store and not store.failure:
+                    raise Stopped(disk_message(store, error)) from error
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        began = self._store is not None
+        try:
+            self.close()
+        except (KeyboardInterrupt, SystemExit, Stopped) as error:
+            kind = type(error)
+            raise
+        finally:
+            if began and kind and issubclass(kind, KeyboardInterrupt | SystemExit | Stopped):
+                say(self.resume_hint)

@@ -1,0 +1,245 @@
+"""What the commands do, for Python: run, resume and rescore a sweep, or hold a run open for batch after batch."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import chdir, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from episweep.authoring.report import Results
+from episweep.engine.history import History
+from episweep.engine.prepare import prepare
+from episweep.engine.routes import Routes
+from episweep.errors import ConfigError, Stopped, unknown
+from episweep.results.tables import connect
+from episweep.runner import Runner, Summary, folder_of, stored_plan
+from episweep.storage import seeds
+from episweep.storage.folder import RESERVED, Cell, is_run
+from episweep.storage.records import Ended, Noted
+from episweep.sweep import layers, typed
+from episweep.sweep.expand import Expansion, seeds_of
+from episweep.sweep.layers import Layers, Setting
+from episweep.sweep.project import Kept
+from episweep.terminal import say
+from episweep.worker import values
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One episode, as changes to a session's settings."""
+
+    seed: int
+    params: Mapping[str, Any] = field(default_factory=dict)
+    case_id: str | None = None
+    model: str | None = None
+    roles: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Played:
+    """An episode that has ended. `tables` has the rows that it recorded."""
+
+    episode_id: str
+    status: str
+    error: str | None
+    metrics: Mapping[str, Any]
+    tables: Mapping[str, list[dict[str, Any]]]
+
+
+class Session:
+    """Holds a run open, so that all batches share one limiter, one budget and one set of workers."""
+
+    def __init__(self, *settings: Setting, resume_with: Sequence[str] | None = None, **keywords: Any) -> None:
+        self._settings = [*settings, keywords]
+        self._layers = layers.read(self._settings)
+        given = self._layers.operational()
+        self.folder = folder_of(given)
+        self._runner = Runner(self.folder, given)
+        self._project = self._runner.project
+        try:
+            self._expansion = Expansion(self._project, self._layers)
+            self._project.check_code()
+            self.task, self.params, _ = self._expansion.first()
+            grids = self._layers.grids
+            varied = (key for grid in grids for key in grid if len(grid[key]) > 1 or grid[key] != grids[0].get(key))
+            self.swept = [".".join(key) for key in dict.fromkeys(varied)]
+            self.seed = seeds_of(self._layers.grids[0].get(("seed",), [0]))[0][0]
+            if resume_with:
+                self._project.kept.resume_with, self._project.kept.directory = list(resume_with), str(Path.cwd())
+                self._runner.save(self._config(self._layers))
+        except BaseException:
+            self._runner.close()
+            raise
+
+    def sweep(self, *settings: Setting, **keywords: Any) -> Summary:
+        """Run the session's sweep, with these settings laid over it."""
+        project, chosen, expansion = self._project, self._layers, self._expansion
+        if settings or keywords:
+            chosen = layers.read([*self._settings, *settings, keywords])
+            if folder_of({"out": str(self.folder)} | chosen.operational()) != self.folder:
+                raise ConfigError("A session holds one run. Open another for another `out`.")
+            project.configure(chosen.operational())
+            expansion = Expansion(project, chosen)
+            project.check_code()
+        cells = expansion.cells()
+        for warning in expansion.warnings:
+            say(f"Warning: {warning}")
+        project.adopt(cells)
+        project.check_named_models(expansion.defined)
+        return _play(self._runner, cells, self._config(chosen))
+
+    def play(self, trials: Iterable[Trial]) -> list[Played]:
+        """Play exactly these episodes. Those that have ended are read back."""
+        cells, ids = self._cells(trials)
+        self._project.adopt(cells)
+        summary = self._runner.play(cells, self._config(self._layers))[0]
+        if summary.stopped:
+            raise Stopped(summary.stopped, summary.exit_code)
+        return self._read_back(ids)
+
+    def check(self, trials: Iterable[Trial]) -> list[str]:
+        """Refuse what `play` would refuse before its first call, but plan and play nothing. Gives the episodes' ids."""
+        cells, ids = self._cells(trials)
+        planned = dict(self._project.plan.cells)
+        try:
+            self._project.adopt(cells)
+            with closing(History(None)) as history:
+                prepare(self._project, cells, history, Routes())
+        finally:
+            self._project.plan.cells = planned
+        return ids
+
+    def _cells(self, trials: Iterable[Trial]) -> tuple[list[Cell], list[str]]:
+        made: dict[str, tuple[Cell, dict[str | None, str]]] = {}
+        picks: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        ids = []
+        for trial in trials:
+            changes = {"task": trial.params, "roles": trial.roles} | ({"model": trial.model} if trial.model else {})
+            if (key := repr(changes)) not in made:
+                cell = self._expansion.single(changes)
+                made[key] = cell, {id: case for case, (id, _) in self._project.cases(cell).items()} or {None: ""}
+            cell, cases = made[key]
+            if trial.case_id not in cases:
+                raise unknown("case", str(trial.case_id), map(str, cases))
+            picks[cell.id][cases[trial.case_id]].append(seed := seeds_of([trial.seed])[0][0])
+            ids.append(f"{cell.stem(cases[trial.case_id])}-{seed}")
+        cells = list({cell.id: cell for cell, _ in made.values()}.values())
+        for cell in cells:
+            cell.picks = {case: seeds.of(chosen) for case, chosen in picks[cell.id].items()}
+        return cells, ids
+
+    def _read_back(self, ids: list[str]) -> list[Played]:
+        with closing(self.connect()) as db:
+            results, chosen = Results(db), "episode_id IN (SELECT unnest(?::VARCHAR[]))"
+            rows = results.rows(f"SELECT episode_id, status, error, metrics FROM episodes WHERE {chosen}", ids)
+            played = {}
+            for row in rows:
+                metrics = {name: value for name, value in row.pop("metrics").items() if name != "_"}
+                played[row["episode_id"]] = Played(**row, metrics=metrics if row["status"] == "ok" else {}, tables={})
+            for table in {name for (name,) in db.execute("SHOW TABLES").fetchall()} - RESERVED:
+                # A filter keeps the order of recording, which a join might not.
+                for row in results.rows(f'FROM "{table}" WHERE episode_id IN ?::VARCHAR[]', ids):
+                    played[row.pop("episode_id")].tables.setdefault(table, []).append(row)  # type: ignore[attr-defined]
+        return [played[id] for id in ids]
+
+    def record(self, table: str, key: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Store rows of the run's own, with `key` as their `episode_id`. The same key again replaces them."""
+        values.row(table, {})
+        self._runner.note(Noted(values.text(key), table, [values.row(table, row) for row in rows]))
+
+    def connect(self) -> "DuckDBPyConnection":
+        if not is_run(self.folder):
+            self._runner.save()
+        return connect(self.folder)
+
+    def _config(self, chosen: Layers) -> dict[str, Any]:
+        return chosen.resolved() | _operation(self._runner)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._runner.__exit__(kind)
+
+
+def run(*settings: Setting, **keywords: Any) -> Summary:
+    """Run a sweep, or whatever is missing of it."""
+    with Session(*settings, **keywords) as session:
+        return session.sweep()
+
+
+def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
+    """Finish every sweep that was run into the folder."""
+    with _reopened(folder, settings, keywords) as runner:
+        runner.project.check_code()
+        cells = runner.project.stored_cells()
+        runner.project.check_named_models(())
+        return _play(runner, cells, _operation(runner))
+
+
+def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, list[Ended]]:
+    """Replay recorded replies through today's task code. Gives how many episodes it scored, and those that it left."""
+    with _reopened(folder, settings, keywords) as runner:
+        project = runner.project
+        summary, batch = runner.play(list(project.plan.cells.values()), _operation(runner), offline=True)
+        if summary.stopped:
+            raise Stopped(summary.stopped, summary.exit_code)
+        if not batch.mismatched:
+            # Every stored result is now what this code gives, so further episodes can join them.
+            project.kept.sources |= project.sources
+            runner.save()
+        return batch.ended - len(batch.mismatched), batch.mismatched
+
+
+def resume_command(folder: Folder) -> tuple[list[str], chdir[str]] | None:
+    """The study's command that resumes this run instead of `resume`, and where to run it."""
+    if not is_run(folder := Path(folder).expanduser()):
+        return None
+    kept = msgspec.convert(stored_plan(folder).settings, Kept)
+    here = kept.directory if kept.directory and Path(kept.directory).is_dir() else "."
+    return (kept.resume_with, chdir(here)) if kept.resume_with else None
+
+
+def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summary:
+    precision = runner.project.operation.precision
+    if not (cells and precision.metric and precision.half_width):
+        return runner.play(cells, config)[0]
+    from episweep.rounds import play
+
+    return play(runner, cells, config)
+
+
+def _reopened(folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any]) -> Runner:
+    folder, chosen = Path(folder).expanduser(), layers.read([*settings, keywords])
+    if not is_run(folder) or not stored_plan(folder).settings:
+        raise ConfigError(f"{folder} holds no run: none was started there, or it ended before any call. Use `run`.")
+    for key in (key for grid in chosen.grids for key in grid):
+        if key == ("out",) or not (layers.is_operational(key) or key == ("task", "name")):
+            raise ConfigError(f"{'.'.join(key)} would be another sweep. To add it, use `run` with out={folder}.")
+    runner = Runner(folder, chosen.operational())
+    try:
+        for reference in (each for grid in chosen.grids for each in grid.get(("task", "name"), ())):
+            if (name := runner.project.add_task(reference, chosen.home).name) not in runner.project.kept.sources:
+                raise unknown("task in this run:", name, runner.project.kept.sources)
+        runner.project.load_stored_tasks()
+    except BaseException:
+        runner.close()
+        raise
+    return runner
+
+
+def _operation(runner: Runner) -> dict[str, Any]:
+    operation: dict[str, Any] = typed.dump(runner.project.operation, "")
+    return operation | {"out": str(runner.folder)}

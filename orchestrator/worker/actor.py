@@ -1,0 +1,78 @@
+"""The worker as a Ray actor. Messages cross as msgpack, which costs far less than pickling them."""
+
+import asyncio
+import gc
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+import episweep
+import episweep.storage
+import episweep.tasks
+from episweep.errors import ConfigError
+from episweep.worker.protocol import Orders, Outfit
+from episweep.worker.worker import Worker, tune_process
+
+# An exchange costs as much as ten calls, so a busy worker lets reports gather for a moment.
+_LINGER = 0.003
+_HEARTBEAT = 5.0
+_decode = msgspec.msgpack.Decoder(Orders).decode
+
+
+def build() -> str:
+    """The version, and a hash of the code: a checkout changes without its version."""
+    code = hashlib.sha256()
+    for package in (episweep, episweep.storage, episweep.tasks):
+        root = Path(package.__file__ or "").parent
+        for path in sorted(root.rglob("*.py")):
+            # An installed package holds the other two, and a checkout has them beside it.
+            if package is not episweep or path.relative_to(root).parts[0] not in ("storage", "tasks", "conf"):
+                code.update(path.read_bytes())
+    return f"{episweep.__version__} ({code.hexdigest()[:8]})"
+
+
+class Actor:
+    def __init__(self, home: str | None) -> None:
+        self._home = home
+
+    async def hello(self) -> tuple[str, str, int]:
+        """The build, the worker's name and how many episodes it can hold. Every release keeps this method."""
+        if self._home:
+            os.environ["HOME"] = self._home
+        self._ready = asyncio.Event()
+        self._worker = Worker(self._ready.set)
+        return build(), self._worker.name, tune_process()
+
+    async def lacks(self, outfit: bytes) -> list[str]:
+        return self._worker.equipment.lacks(msgspec.msgpack.decode(outfit, type=Outfit))
+
+    async def equip(self, packed: bytes, blobs: dict[str, bytes]) -> str | None:
+        """Gives what is wrong, if anything. Ray would log an exception."""
+        outfit = msgspec.msgpack.decode(packed, type=Outfit)
+        try:
+            self._worker.equipment.load(outfit, blobs.__getitem__)
+            await self._worker.equipment.connect(outfit.endpoints)
+        except Exception as error:
+            return self._worker.hide_keys(str(error) if isinstance(error, ConfigError) else repr(error))
+        gc.freeze()
+        return None
+
+    async def nudge(self, orders: list[bytes]) -> None:
+        """Takes the orders that arise while an exchange waits for reports."""
+        for each in orders:
+            self._worker.obey(_decode(each))
+
+    async def exchange(self, orders: list[bytes]) -> bytes:
+        await self.nudge(orders)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HEARTBEAT):
+                await self._ready.wait()
+        await asyncio.sleep(_LINGER)
+        self._ready.clear()
+        return msgspec.msgpack.encode(self._worker.collect())
+
+    async def close(self) -> None:
+        await self._worker.close()

@@ -1,0 +1,85 @@
+"""Checks what a task hands over, so that a bad value fails its own episode and never the store."""
+
+import dataclasses
+import enum
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from episweep.storage.folder import RESERVED
+
+_TABLE = re.compile(r"[a-z][a-z0-9_]{0,62}")
+_MAX_FIELDS = 1000
+_MAX_NESTING = 32
+
+
+def text(value: str) -> str:
+    return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A copy made of JSON's kinds, with NaN and infinities as None."""
+    kind = type(value)
+    if kind is str:
+        return text(value)
+    if value is None or kind is bool:
+        return value
+    if kind is int:
+        return value if -(2**63) <= value < 2**63 else float(value)
+    if kind is float:
+        return value if math.isfinite(value) else None
+    if depth > _MAX_NESTING:
+        raise ValueError(f"A value nests more than {_MAX_NESTING} levels deep. Flatten it.")
+    if isinstance(value, Mapping):
+        return {text(str(plain(key, depth + 1))): plain(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, enum.Enum):
+        return plain(value.value, depth + 1)
+    if hasattr(value, "tolist"):
+        return plain(value.tolist(), depth + 1)
+    if isinstance(value, numbers.Number):
+        return plain(float(value))  # type: ignore[arg-type]
+    if dataclasses.is_dataclass(value):
+        return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth + 1)
+    return plain(msgspec.to_builtins(value), depth + 1)
+
+
+def fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    if len(values) > _MAX_FIELDS:
+        raise ValueError(f"{len(values):,} names are more than {_MAX_FIELDS:,}. Record them as rows of a table.")
+    for name in values:
+        if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
+            raise ValueError(f"{name!r:.80} cannot name a column. Use printable text of 1 to 200 characters.")
+    return {str.__str__(name): plain(value) for name, value in values.items()}
+
+
+def metrics(result: Any) -> dict[str, Any]:
+    if not isinstance(result, Mapping | None):
+        raise TypeError(
+            f"A task must return a mapping of metrics, such as {{'won': True}}, not {type(result).__name__}."
+        )
+    found = fields(result or {})
+    for name, value in found.items():
+        if isinstance(value, list | dict):
+            raise TypeError(
+                f"The metric '{name}' must be a number, boolean, text or None. Use episode.record for more."
+            )
+        if isinstance(value, int):
+            found[name] = float(value)
+    return found
+
+
+def row(table: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    if table in RESERVED or not _TABLE.fullmatch(table):
+        raise ValueError(
+            f"{table!r:.80} cannot name a table. Use lower-case letters, digits and underscores, "
+            f"and none of: {', '.join(sorted(RESERVED))}."
+        )
+    if "episode_id" in values:
+        raise ValueError("Episweep adds the column episode_id by itself. Leave it out of the row.")
+    return fields(values)

@@ -1,0 +1,97 @@
+import ipaddress
+import os
+import re
+import shutil
+import signal
+
+import psutil
+import pytest
+
+import episweep
+from support.cluster import rerun_isolated
+from support.lab import until
+from support.server import Server
+
+ENDINGS = "SELECT seed, metrics.last FROM episodes ORDER BY seed"
+
+
+def none_left(processes):
+    return not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_ray_gives_the_same_transcripts_and_bill_as_one_process(lab):
+    with Server(replies="deterministic", latency=0.01) as server:
+        settings = [lab.talk, "model=openai/m", "seed=range(40)", *server.overrides()]
+        done = lab.command("run", *settings, "engine=ray", "engine.workers=2", f"out={lab.out}")
+        assert len(done.output().splitlines()) == 1
+        assert lab.one("SELECT count(*), sum(cost_usd) FROM calls") == (160, pytest.approx(server.ledger()["usd"]))
+        episweep.run(*settings, "concurrency=1", out=lab.folder / "local")
+    assert lab.one("SELECT count(DISTINCT worker) FROM episodes") == 2
+    assert episweep.connect(lab.folder / "local").execute(ENDINGS).fetchall() == lab.sql(ENDINGS)
+
+
+@pytest.mark.slow
+def test_an_episode_that_kills_its_worker_fails_and_the_others_finish(lab):
+    own = lab.task("""
+        @task
+        async def deadly(params, episode):
+            agent = episode.agent("a")
+            await agent.reply(await episode.step("luck", lambda: os.urandom(4).hex()))
+            if episode.seed == 5:
+                os._exit(1)
+            return {"length": len(await agent.reply("Again"))}
+    """)
+    with Server(latency=0.05) as server:
+        settings = [own, "model=openai/m", "seed=range(30)", "engine=ray", "api.rpm=1e6", *server.overrides()]
+        lab.command("run", *settings, f"out={lab.out}", code=1)
+    assert lab.sql("SELECT seed, cause FROM episodes WHERE status = 'failed'") == [(5, "killed_worker")]
+    ok, lost = lab.one("SELECT count(*) FILTER (status = 'ok'), count(*) FILTER (status = 'lost') FROM calls")
+    assert ok == 59 <= server.ledger()["billed"] <= ok + lost
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interrupts", [1, 2])
+def test_no_process_outlives_the_driver_and_the_run_resumes_on_the_other_engine(lab, interrupts):
+    with Server(latency=1) as server:
+        settings = [lab.talk, "model=openai/m", "seed=range(50)", "concurrency=10", "engine=ray", *server.overrides()]
+        driver = lab.start("run", *settings, f"out={lab.out}")
+        server.wait_for("billed", 20, timeout=200)
+        children = psutil.Process(driver.pid).children(recursive=True)
+        for _ in range(interrupts):
+            # A terminal sends Ctrl-C to the whole group.
+            os.killpg(driver.pid, signal.SIGINT)
+            until(lambda: "Stopping" in driver.errors())
+        assert driver.wait(90) == 130
+        assert children and until(lambda: none_left(children), seconds=10)
+        server.configure(latency=0)
+        assert lab.resume("engine=local").scored == 50
+    ok, lost = lab.one("SELECT count(*) FILTER (status = 'ok'), count(*) FILTER (status = 'lost') FROM calls")
+    assert ok == 200 <= server.ledger()["billed"] <= ok + lost and (lost == 0 or interrupts == 2)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_private_ray_and_litellm_stay_on_loopback_and_out_of_the_users_home(lab, request):
+    if rerun_isolated(request):
+        return
+    (home := lab.folder / "home").mkdir()
+    trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o", lab.folder / "trace"]
+    with Server() as server:
+        settings = [lab.talk, "model=openai/m,anthropic/m", "seed=range(3)", "engine=ray", *server.overrides()]
+        lab.command("run", *settings, f"out={lab.out}", prefix=trace, env={"HOME": str(home)})
+        assert lab.one("SELECT count(*), sum(cost_usd) FROM calls") == (24, pytest.approx(server.ledger()["usd"]))
+    text = (lab.folder / "trace").read_text()
+    addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, (?:::ffff:)?)"(?:::ffff:)?([^"]+)"', text))
+    assert addresses and [each for each in addresses if not ipaddress.ip_address(each).is_loopback] == []
+    assert list(home.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_negotiation_sweep_runs_on_ray_against_a_real_model(lab, real_model):
+    settings = ["task=negotiation", "task.game=rent", "task.max_rounds=1", "sampling.max_tokens=24", *real_model]
+    lab.command("run", *settings, "engine=ray", f"out={lab.out}")
+    query = "SELECT served_model, count(*), min(input_tokens), min(output_tokens) FROM calls GROUP BY ALL"
+    [(served, calls, read, written)] = lab.sql(query)
+    assert "SmolLM2" in served and calls >= 8 and read > 100 and written > 0
+    shown = lab.command("sql", lab.out, "SELECT note, message FROM turns", "--format", "json").output()
+    assert len(shown) > 200
