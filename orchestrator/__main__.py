@@ -1,0 +1,3 @@
+from episweep.cli import program
+
+program()

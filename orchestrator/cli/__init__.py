@@ -1,0 +1,87 @@
+"""The `episweep` command. A command's module loads only when it runs, so that `--help` is instant."""
+
+import os
+import signal
+import sys
+import threading
+from importlib import import_module
+from typing import Any
+
+import click
+
+from episweep import __version__, catalog, terminal
+from episweep.errors import ConfigError, Stopped
+from episweep.terminal import say
+
+COMMANDS = {
+    "run": ("episweep.cli.play:run", "Run a sweep, or whatever is missing of it."),
+    "plan": ("episweep.cli.plan:plan", "Check a sweep, and estimate its cost and time."),
+    "resume": ("episweep.cli.play:resume", "Finish every sweep in a run."),
+    "rescore": ("episweep.cli.play:rescore", "Score recorded replies again with the current task code."),
+    "status": ("episweep.cli.status:status", "Show progress, spend and failures."),
+    "sql": ("episweep.cli.sql:sql", "Query a run with DuckDB."),
+    "report": ("episweep.cli.report:report", "Print metrics with intervals, counts and cost."),
+    "compare": ("episweep.cli.report:compare", "Print the paired difference between two models or settings."),
+    "show": ("episweep.cli.show:show", "Print one episode's transcript."),
+    "view": ("episweep.cli.view:view", "Browse a run in a local web page."),
+    "tasks": ("episweep.cli.discover:tasks", "List the built-in tasks, or print one task's parameters."),
+    "experiments": ("episweep.cli.discover:experiments", "List the ready-made experiments, or print one."),
+    "init": ("episweep.cli.discover:init", "Write a starter project with one task and one sweep file."),
+} | catalog.entries("COMMANDS")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, _, attribute = COMMANDS[cmd_name][0].partition(":")
+        command: click.Command = getattr(import_module(module), attribute)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            say(f"Error: {error}")
+            sys.exit(2)
+        except Stopped as error:
+            say(f"Stopped: {error}")
+            sys.exit(error.exit_code)
+        except (KeyboardInterrupt, SystemExit) as error:
+            code = error.code if isinstance(error, SystemExit) else 130
+            if not (terminal.is_command and isinstance(code, int) and (code in (130, 143) or _has_stuck_step())):
+                raise
+            # An ordinary exit would wait for steps that are still running in threads.
+            sys.stdout.flush()
+            os._exit(code)
+
+
+def _has_stuck_step() -> bool:
+    """Whether a step outlives the run, as one does that its task has given up on. Idle threads end at once."""
+    for thread in (each for each in threading.enumerate() if each.name.startswith("step_")):
+        thread.join(1)
+        if thread.is_alive():
+            return True
+    return False
+
+
+@click.group("episweep", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Run sweeps of multi-turn language-model experiments."""
+
+
+def program() -> None:
+    terminal.is_command = True
+    # A stream that the shell has closed is None, and its number would go to the first file that the run opens.
+    sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+    sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    main()

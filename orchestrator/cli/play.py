@@ -1,0 +1,94 @@
+"""The commands that play episodes: `run`, `resume` and `rescore`."""
+
+import os
+import shlex
+import sys
+from contextlib import chdir
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from episweep import session
+from episweep.runner import Summary, stored_plan
+from episweep.terminal import inert, money, say
+
+_OVERRIDES = click.argument("overrides", nargs=-1, metavar="[OVERRIDE]...")
+
+
+@click.command()
+@click.argument("settings", nargs=-1, metavar="[FILE.yaml] [OVERRIDE]...")
+@click.option("-m", "--multirun", is_flag=True, hidden=True, expose_value=False)
+def run(settings: tuple[str, ...]) -> None:
+    """Run a sweep into the folder `out`. On an existing run, do only what is missing.
+
+    \b
+    episweep run task=negotiation model=openai/gpt-4o-mini,anthropic/claude-haiku-4-5 \\
+        task.max_rounds=5,10 seed='range(50)' budget.usd=20 out=runs/rounds
+
+    Exit codes: 0 done; 1 some episodes failed; 2 bad settings; 3 stopped early, and can be resumed.
+    """
+    _finish(session.run(*settings))
+
+
+@click.command()
+@click.argument("run")
+@_OVERRIDES
+def resume(run: str, overrides: tuple[str, ...]) -> None:
+    """Finish every sweep in RUN, and retry its temporary failures. Overrides, such as budget.usd=50, persist."""
+    if command := session.resume_command(run):
+        (name, *arguments), directory = command
+        context, out = click.get_current_context().find_root(), Path(run).expanduser().absolute()
+        assert isinstance(context.command, click.Group)
+        if study := context.command.get_command(context, name):
+            arguments += [*overrides, "out='{}'".format(str(out).replace("'", "\\'"))]
+            code = _invoke(study, arguments, context, directory)
+            # The command has stored the overrides. Other sweeps may have been run into its folder too.
+            if code in (0, 1) and any(cell.seeds for cell in stored_plan(out).cells.values()):
+                _finish(session.resume(run))
+            sys.exit(code)
+    _finish(session.resume(run, *overrides))
+
+
+def _invoke(study: click.Command, arguments: list[str], parent: click.Context, directory: "chdir[str]") -> str | int:
+    """The exit code of a study's command."""
+    try:
+        with directory, study.make_context(study.name, arguments, parent=parent) as inner:
+            study.invoke(inner)
+    except SystemExit as error:
+        return error.code or 0
+    return 0
+
+
+@click.command()
+@click.argument("run")
+@_OVERRIDES
+def rescore(run: str, overrides: tuple[str, ...]) -> None:
+    """Replay RUN's recorded replies through the current task code, and replace the metrics. No call is made.
+
+    Episodes whose prompts no longer match are listed and left as they were; the exit code is then 1.
+    """
+    count, left = session.rescore(run, *overrides)
+    for ended in sorted(left, key=lambda ended: ended.episode):
+        click.echo(inert(f"{ended.episode}\t{ended.error}"))
+    say(f"Rescored {count:,} episodes. {len(left):,} no longer match the task, and stay as they were.")
+    sys.exit(1 if left else 0)
+
+
+def _finish(summary: Summary) -> NoReturn:
+    folder = shlex.quote(str(summary.folder))
+    counts = ", ".join(f"{getattr(summary, name):,} {name}" for name in ("planned", "scored", "failed", "pending"))
+    line = f"{folder}: {counts}; {money(summary.cost_usd, summary.unpriced_calls, summary.lost_calls)}"
+    try:
+        click.echo(inert(line))
+    except OSError:
+        # The exit code tells how the run went, also if its output is a closed pipe or on a full disk.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        say(line)
+    if summary.stopped:
+        say(f"Stopped early. To go on: episweep resume {folder}")
+    elif summary.failed:
+        say(f"For the causes: episweep status {folder}. To retry what can be: episweep resume {folder}")
+    else:
+        say(f"For the results: episweep report {folder}")
+    sys.exit(summary.exit_code)

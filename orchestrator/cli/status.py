@@ -1,0 +1,47 @@
+"""`episweep status`."""
+
+import json
+import shlex
+from typing import Any
+
+import click
+
+from episweep.results import status as reading
+from episweep.terminal import inert, money
+
+
+@click.command()
+@click.argument("run")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def status(run: str, as_json: bool) -> None:
+    """Show a run's progress, spend and failures, and what it is waiting for."""
+    found = reading.status(run)
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+        return
+    spend = money(found["cost_usd"] or 0.0, found["unpriced_calls"], found["lost_calls"])
+    lines = {
+        "State": "running" if found["live"] else "stopped" if found["pending"] else "finished",
+        "Episodes": ", ".join(f"{found[name]:,} {name}" for name in ("planned", "scored", "failed", "pending")),
+        "Now": found["live"] and f"{found['running']:,} episodes, {found['calls_per_second']:,.1f} calls/s",
+        "Calls": f"{found['calls']:,}",
+        "Spend": spend + (f" of a ${found['budget_usd']:g} budget" if found["budget_usd"] is not None else ""),
+        "Lost calls": found["lost_reserved_usd"] and f"may have cost up to ${found['lost_reserved_usd']:.4f} more",
+        "Batches": found["batches"] and _batches(found["batches"]),
+        "Failures": ", ".join(f"{count:,} {cause}" for cause, count in found["failures"].items()),
+        "Waiting for": found["waiting_for"],
+        "Stopped": found["stopped"],
+        "To go on": found["pending"] and not found["live"] and f"episweep resume {shlex.quote(run)}",
+    }
+    for name, text in lines.items():
+        if text:
+            click.echo(inert(f"{name:<12}{text}"))
+
+
+def _batches(batches: dict[str, Any]) -> str:
+    held = f", at most ${batches['reserved_usd']:.4f}" if batches["reserved_usd"] else ""
+    left = f"about {batches['rounds_left']:,}" if batches["rounds_left"] else "one for each further turn of an episode"
+    return (
+        f"{batches['open']:,} open with {batches['calls']:,} calls{held}. This is round {batches['round']:,}. "
+        f"Rounds left, of up to 24 h each: {left}."
+    )

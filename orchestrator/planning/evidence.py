@@ -1,0 +1,120 @@
+"""Chooses, for each cell, the best that is known about its episodes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from episweep.planning.rehearsal import REPLY_TOKENS, cap_of, latency_of, rehearse
+from episweep.planning.samples import Sample, Use, earlier
+from episweep.storage.folder import Cell, Plan
+from episweep.sweep.cells import recipe_of
+from episweep.sweep.project import Project
+from episweep.worker import scripted
+
+OWN = "own episodes"
+BASES = {
+    OWN: "ended episodes of the same cells, at today's prices",
+    "other models": "ended episodes of other models in the same settings, which may talk for longer or shorter",
+    "rehearsal": "a rehearsal of the task with placeholder replies of {} and of {} tokens".format(*REPLY_TOKENS),
+    "other cells": "the task's episodes or rehearsals in other settings",
+    "guess": "a guess of 2 to 50 calls an episode, as the task has steps or cannot finish on placeholder replies",
+}
+_CPU_FOR_REHEARSALS = 1.5
+_MOST_STAND_INS = 8
+_MOST_OF_EACH = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """`groups` of episodes stand in for a cell's. Unless they are its own, factors `below` and `above` widen them."""
+
+    basis: str
+    groups: Sequence[Sequence[Sample]]
+    below: float = 1.0
+    above: float = 1.0
+
+
+@dataclass
+class _Known:
+    """What one task has shown."""
+
+    real_by_settings: dict[str, list[list[Sample]]] = field(default_factory=lambda: defaultdict(list))
+    by_settings: dict[str, list[list[Sample]]] = field(default_factory=lambda: defaultdict(list))
+    real: list[list[Sample]] = field(default_factory=list)
+    rehearsed: list[list[Sample]] = field(default_factory=list)
+    is_rehearsable: bool = True
+
+
+class Witnesses:
+    """`runs` are the folders, with their plans, whose episodes count. Equal cells get the same `Evidence` object."""
+
+    def __init__(self, project: Project, runs: Mapping[Path, Plan]) -> None:
+        self._project = project
+        self._own: dict[str, list[Sample]] = {}
+        self._known: dict[str, _Known] = defaultdict(_Known)
+        self._made: dict[Hashable, Evidence] = {}
+        self._cpu_left = _CPU_FOR_REHEARSALS
+        for folder, plan in runs.items():
+            cells = {cell.setup: cell for cell in plan.cells.values() if cell.task in project.tasks}
+            for setup, samples in (earlier(folder, list(cells)) if cells else {}).items():
+                if len(samples) > len(self._own.get(setup, ())):
+                    self._own[setup] = samples
+                cell, known = cells[setup], self._known[cells[setup].task]
+                known.by_settings[_settings(cell)].append(samples := samples[:_MOST_OF_EACH])
+                if not _is_scripted(cell):
+                    known.real_by_settings[_settings(cell)].append(samples)
+                    known.real.append(samples)
+
+    def of(self, cell: Cell) -> Evidence:
+        if cell.setup in self._own:
+            return Evidence(OWN, [self._own[cell.setup]])
+        players = recipe_of(cell).players
+        caps = [
+            (role, players[name] if players[name].id.startswith(scripted.PREFIX) else cap_of(players[name].sampling))
+            for role, name in [("", cell.model), *cell.roles.items()]
+        ]
+        if (key := (cell.task, _settings(cell), cell.cases, repr(caps))) not in self._made:
+            self._made[key] = self._stand_in(cell, self._known[cell.task])
+        return self._made[key]
+
+    def _stand_in(self, cell: Cell, known: _Known) -> Evidence:
+        if alike := known.real_by_settings[_settings(cell)]:
+            return Evidence("other models", _some(alike), 3, 3)
+        # Dry runs and other settings show how soon episodes can end, which placeholders never make them do.
+        others = _some(known.by_settings[_settings(cell)]) + _some(known.real)
+        if known.is_rehearsable and (self._cpu_left > 0 or not known.rehearsed):
+            began = time.process_time()
+            groups = rehearse(self._project, cell)
+            self._cpu_left -= time.process_time() - began
+            known.rehearsed += groups
+            if groups:
+                return Evidence("rehearsal", groups + others, 3, 2)
+            known.is_rehearsable = False
+        if others or known.rehearsed:
+            return Evidence("other cells", others + _some(known.rehearsed), 3, 10)
+        return Evidence("guess", [[_guess(cell, 2, 150, REPLY_TOKENS[0])], [_guess(cell, 50, 4000, REPLY_TOKENS[1])]])
+
+
+def _some(groups: Sequence[list[Sample]]) -> list[list[Sample]]:
+    """The lightest, the heaviest and a few between."""
+    ranked = sorted(groups, key=lambda group: sum(use.input or 0 for each in group for use in each.uses) / len(group))
+    return ranked[:: len(ranked) // _MOST_STAND_INS + 1] + ranked[-1:]
+
+
+def _guess(cell: Cell, calls: int, input_tokens: int, output_tokens: int) -> Sample:
+    roles = ["", *cell.roles] if recipe_of(cell).has_model else list(cell.roles)
+    each, uses = max(1, calls // len(roles)), []
+    for role in roles:
+        output = min(output_tokens, cap_of(cell.sampling[cell.roles.get(role, cell.model)]) or output_tokens)
+        uses.append(Use(role, each, each * input_tokens, each * output, each * latency_of(output)))
+    return Sample(0, None, uses, sum(use.latency for use in uses), each * len(roles))
+
+
+def _settings(cell: Cell) -> str:
+    return repr((cell.recipe["content"], cell.recipe["inputs"]))
+
+
+def _is_scripted(cell: Cell) -> bool:
+    return recipe_of(cell).players[cell.model].id.startswith(scripted.PREFIX)

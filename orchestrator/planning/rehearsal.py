@@ -1,0 +1,133 @@
+"""Plays a task against placeholder replies, to count its calls and measure its prompts without a model.
+
+Outside its steps a task must be fit to replay at any time, so this is safe as long as it ends at the first step.
+"""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from episweep.authoring.episode import Case, Episode
+from episweep.authoring.reply import Message, Reply, Usage
+from episweep.planning.samples import Sample, Use
+from episweep.storage import seeds
+from episweep.storage.folder import Cell
+from episweep.sweep.cells import recipe_of, restore
+from episweep.sweep.project import Project
+from episweep.worker import scripted
+
+REPLY_TOKENS = (20, 800)
+_EPISODES = 4
+_PATIENCE = 3.0
+
+
+class _Curtain(BaseException):
+    """Ends a rehearsal. A task that catches `Exception` cannot go on."""
+
+
+def cap_of(sampling: Mapping[str, Any]) -> int | None:
+    return sampling.get("max_completion_tokens") or sampling.get("max_tokens")
+
+
+def latency_of(output_tokens: float) -> float:
+    """Typical of a hosted model."""
+    return 0.4 + output_tokens / 80
+
+
+def rehearse(project: Project, cell: Cell) -> list[list[Sample]]:
+    """A few episodes with short replies, and the same with long ones. Empty if the task cannot be rehearsed."""
+    stages = [_Stage(project, cell, tokens) for tokens in REPLY_TOKENS]
+    groups: list[list[Sample]] = []
+
+    def work() -> None:
+        # A placeholder is not what the task asked for, so its failure says nothing about a real run.
+        with suppress(BaseException):
+            groups.extend([asyncio.run(stage.play()) for stage in stages])
+
+    # The task may block or sleep, and what it prints must not mix with the plan.
+    with redirect_stdout(sys.stderr):
+        thread = threading.Thread(target=work, name="rehearsal", daemon=True)
+        thread.start()
+        thread.join(_PATIENCE)
+    for stage in stages:
+        stage.calls_left = 0
+    return groups[:]
+
+
+class _Stage:
+    """Stands in for a worker."""
+
+    def __init__(self, project: Project, cell: Cell, reply_tokens: int) -> None:
+        self._project, self._cell, self._reply_tokens = project, cell, reply_tokens
+        self._task, self._recipe = project.tasks[cell.task], recipe_of(cell)
+        self.calls_left = _EPISODES * (project.operation.max_calls or self._task.max_calls)
+        self._uses: dict[str, Use] = {}
+        self._sample = Sample(0, None, [])
+
+    async def play(self) -> list[Sample]:
+        project, cell, recipe = self._project, self._cell, self._recipe
+        params = restore(self._task, cell, {root: Path(root) for root in recipe.files})
+        inputs = msgspec.msgpack.decode(project.blobs.read(recipe.inputs)) if recipe.inputs else {}
+        cases = list(project.cases(cell).values())
+        spread: list[Case | None] = [Case(*case) for case in cases[:: max(1, len(cases) // _EPISODES)]]
+        samples = []
+        for seed, case in islice(zip(cycle(seeds.each(cell.seeds)), cycle(spread or [None])), _EPISODES):
+            self._uses, self._sample = {}, Sample(seed, case.id if case else None, [])
+            await self._task.play(params, Episode(f"{cell.setup}-{seed}", seed, case, inputs, cell.roles, self))
+            self._sample.uses += self._uses.values()
+            samples.append(self._sample)
+        return samples
+
+    def channel(self, agent: str, role: str) -> "_Channel":
+        model = self._cell.roles.get(role, self._cell.model)
+        return _Channel(self, role, model, self._recipe.players[model].sampling)
+
+    async def answer(self, role: str, model: str, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Reply:
+        if self.calls_left <= 0:
+            raise _Curtain
+        self.calls_left -= 1
+        sample, id = self._sample, self._recipe.players[model].id
+        if id.startswith(scripted.PREFIX):
+            sent = {name: value for name, value in sampling.items() if value is not None}
+            text, latency = scripted.answer(self._task, id, messages, sent, str(self.calls_left)).text or "", 0.0
+        else:
+            text = "and " * min(self._reply_tokens, cap_of(sampling) or self._reply_tokens)
+            latency = latency_of(len(text) / 4)
+        usage = Usage(sum(len(str(message.get("content") or "")) // 4 + 4 for message in messages), len(text) // 4)
+        use = self._uses.setdefault(role, Use(role))
+        use.calls, use.latency = use.calls + 1, use.latency + latency
+        use.input = (use.input or 0) + (usage.input_tokens or 0)
+        use.output = (use.output or 0) + (usage.output_tokens or 0)
+        depth, ends = sample.depth + 1, sample.seconds + latency
+        # Calls that are asked together get to start before this one ends, and so count as one step in time.
+        await asyncio.sleep(0)
+        sample.depth, sample.seconds = max(sample.depth, depth), max(sample.seconds, ends)
+        return Reply(text, "stop", usage, [])
+
+    def record(self, table: str, row: dict[str, Any]) -> None:
+        """Nothing is kept."""
+
+    async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> NoReturn:
+        raise _Curtain
+
+    async def shared(self, key: Hashable, load: Callable[[], Any]) -> NoReturn:
+        raise _Curtain
+
+
+@dataclass
+class _Channel:
+    stage: _Stage
+    role: str
+    model: str
+    sampling: Mapping[str, Any]
+
+    async def call(self, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Reply:
+        return await self.stage.answer(self.role, self.model, messages, sampling)

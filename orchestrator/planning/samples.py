@@ -1,0 +1,82 @@
+"""What earlier episodes used, role by role."""
+
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from episweep.engine.history import IS_FINAL
+from episweep.results.tables import connect
+
+_MOST_IN_ALL = 30_000
+_LEAST_FOR_EACH = 20
+# Episodes that failed for a passing cause were cut short, and those that end first are the cheap ones. So take only
+# those that ran their course, from below the first seed that is unfinished if there are any, and lowest seeds first.
+_USES = f"""
+    WITH unfinished AS (
+        SELECT left(episode_id, 12) AS setup, min(split_part(episode_id, '-', -1)::BIGINT) AS from_seed
+        FROM (SELECT DISTINCT episode_id FROM calls) ANTI JOIN episodes USING (episode_id) GROUP BY ALL
+    ), ended AS (
+        SELECT *, coalesce(seed < from_seed, true) AS is_early FROM (
+            SELECT episode_id, left(episode_id, 12) AS setup, seed, case_id,
+                epoch(ended_at) - epoch(started_at) AS seconds
+            FROM episodes WHERE status = 'ok' OR {IS_FINAL}
+        ) LEFT JOIN unfinished USING (setup)
+        WHERE setup IN (SELECT unnest($setups))
+    ), chosen AS (
+        SELECT * FROM ended
+        QUALIFY (is_early OR count(*) FILTER (is_early) OVER (PARTITION BY setup) < 5)
+            AND row_number() OVER (PARTITION BY setup ORDER BY seed, hash(case_id)) <= $most
+    )
+    SELECT episode_id, setup, seed, case_id, seconds, episode_id IN (SELECT episode_id FROM steps), role,
+        count(role), sum(input_tokens)::DOUBLE, sum(output_tokens)::DOUBLE, coalesce(sum(latency_s), 0),
+        coalesce(sum(cache_read_tokens), 0)::DOUBLE, coalesce(sum(cache_write_tokens), 0)::DOUBLE,
+        coalesce(sum(reasoning_tokens), 0)::DOUBLE, sum(cost_usd)
+    FROM chosen LEFT JOIN (
+        SELECT episode_id, role, input_tokens, output_tokens, latency_s, cache_read_tokens, cache_write_tokens,
+            reasoning_tokens, cost_usd
+        FROM calls WHERE status = 'ok' OR cause = 'refusal'
+    ) USING (episode_id)
+    GROUP BY ALL ORDER BY episode_id
+"""
+
+
+@dataclass
+class Use:
+    """The calls of one role in one episode, summed. Tokens are None if the provider reported none."""
+
+    role: str
+    calls: int = 0
+    input: float | None = 0.0
+    output: float | None = 0.0
+    latency: float = 0.0
+    cache_read: float = 0.0
+    cache_write: float = 0.0
+    reasoning: float = 0.0
+    cost_usd: float | None = None
+
+
+@dataclass
+class Sample:
+    """One episode. It takes `seconds` if no call waits for quota, and at most `depth` calls one after another."""
+
+    seed: int
+    case: str | None
+    uses: list[Use]
+    seconds: float = 0.0
+    depth: int = 0
+
+
+def earlier(folder: Path, setups: list[str]) -> dict[str, list[Sample]]:
+    """Ended episodes of a run, by set-up. Very many are no better than many, so the number is capped."""
+    with closing(connect(folder)) as db:
+        most = max(_LEAST_FOR_EACH, _MOST_IN_ALL // len(setups))
+        rows = db.execute(_USES, {"setups": setups, "most": most}).fetchall()
+    found: dict[str, dict[str, Sample]] = defaultdict(dict)
+    for id, setup, seed, case, seconds, has_steps, *sums in rows:
+        sample, use = found[setup].setdefault(id, Sample(seed, case, [])), Use(*sums)
+        sample.uses += [use] if use.calls else []
+        sample.depth += use.calls
+        # Its time on the clock includes waits for quota, and its latencies count parallel calls in full.
+        sample.seconds = seconds if has_steps else min(seconds, sample.seconds + use.latency)
+    return {setup: list(samples.values()) for setup, samples in found.items()}

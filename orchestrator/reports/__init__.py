@@ -1,0 +1,1 @@
+"""What a run found, as tables, charts and transcripts, in every output format."""

@@ -1,0 +1,140 @@
+"""Puts a run's report together: each study's own sections, then the counts and cost that every report has."""
+
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from episweep.authoring.report import Chart, Note, Results, Row, Section, Table
+from episweep.authoring.task import Task
+from episweep.errors import ConfigError, unknown
+from episweep.reports import cells as by_cell
+from episweep.reports.ledger import Ledger, Totals, failures_table, model_names
+from episweep.reports.schema import numeric_metrics
+from episweep.reports.values import column_names
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    totals: Totals
+    sections: Sequence[Section]
+    models: frozenset[str]
+    scripted: Sequence[str]
+
+    def only(self, *kept: str) -> "Report":
+        """Keep these tables or charts. Notes stay, since the figures cannot be trusted without them."""
+        names = [section.name for section in self.sections if not isinstance(section, Note)]
+        for name in kept:
+            if name not in names:
+                raise unknown("table or chart", name, names)
+        return replace(self, sections=[s for s in self.sections if isinstance(s, Note) or s.name in kept])
+
+    def marked(self) -> "Report":
+        """Say "(scripted)" beside each scripted model whose name does not."""
+        sections = [s if isinstance(s, Note) else replace(s, rows=self.mark(s.rows)) for s in self.sections]
+        return replace(self, sections=sections)
+
+    def mark(self, rows: Sequence[Row]) -> Sequence[Row]:
+        renamed = {name: f"{name} (scripted)" for name in self.scripted if not name.startswith("scripted/")}
+        if not renamed:
+            return rows
+        of_models = [
+            name
+            for name in column_names(rows)
+            if all(isinstance(row.get(name), str) and row[name] in self.models for row in rows)
+        ]
+        marked = [{**row, **{name: renamed.get(row[name], row[name]) for name in of_models}} for row in rows]
+        return [
+            row | {"cell": _mark_label(row["cell"], renamed)} if "cell_id" in row and "cell" in row else row
+            for row in marked
+        ]
+
+
+def _mark_label(label: str, renamed: Mapping[str, str]) -> str:
+    settings = (setting.partition("=") for setting in str(label).split(" "))
+    return " ".join(
+        key + sign + (renamed.get(value, value) if key == "model" or key.startswith("roles.") else value)
+        for key, sign, value in settings
+    )
+
+
+def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every_cell: bool = False) -> Report:
+    """A task without a working report of its own gets the tables by cell. With `every_cell`, all tasks do."""
+    cells = by_cell.cell_rows(results)
+    sections: list[Section] = []
+    covered: set[str] = set()
+    for function, names in _reports(tasks).items():
+        try:
+            sections += [_checked(section) for section in function(results)]
+            covered.update(names)
+        except ConfigError:
+            raise
+        except Exception as error:
+            # Before the first score, a task's metrics and tables do not exist, and its report need not expect that.
+            if any(cell["scored"] for cell in cells if cell["task"] in names):
+                failure = f"The report of {', '.join(names)} failed, so the default stands in: {blame(error)}"
+                sections.append(Note(failure))
+    if missing := sorted({cell["task"] for cell in cells} - set(tasks)):
+        sections.append(Note(f"The code of {', '.join(missing)} cannot be loaded, so this is the default report."))
+    listed = [cell for cell in cells if every_cell or cell["task"] not in covered]
+    added: list[Table | Chart] = []
+    if listed:
+        added.append(by_cell.metrics_table(by_cell.metric_rows(results, listed, numeric_metrics(results))))
+    added += [by_cell.score_cost_chart(results, cells), by_cell.cells_table(listed)]
+    if covered:
+        added.append(by_cell.counts_table(cells))
+    added.append(by_cell.stopped_table(cells))
+    return frame(title, results, cells, [*sections, *(section for section in added if section.rows)])
+
+
+def frame(title: str, results: Results, cells: Sequence[Row], findings: Sequence[Section]) -> Report:
+    """Surround findings with what a reader needs in order to trust them."""
+    ledger = Ledger(results)
+    totals, scripted = ledger.totals(), ledger.scripted(cells)
+    notes = list(ledger.warnings(cells))
+    if scripted:
+        notes.append(Note(f"Scripted baselines, not language models: {', '.join(scripted)}."))
+    if totals.pending:
+        notes.append(Note("The run is unfinished. Short episodes end first, so early means can lean towards them."))
+    accounts = [table for table in (failures_table(results), ledger.table()) if table.rows]
+    sections = list(_named_apart([*notes, *findings, *accounts]))
+    return Report(title, totals, sections, frozenset(model_names(cells)), scripted)
+
+
+def blame(error: Exception) -> str:
+    """An exception from a study's code in one line, with the last place outside Episweep's own helpers."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    helpers = str(Path(Results.rows.__code__.co_filename).parent)
+    places = [f" ({Path(f.filename).name}, line {f.lineno})" for f in frames if not f.filename.startswith(helpers)]
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}{places[-1] if places else ''}"
+
+
+def _reports(tasks: Mapping[str, Task[Any]]) -> dict[Callable[[Results], Iterable[Section]], list[str]]:
+    found: dict[Callable[[Results], Iterable[Section]], list[str]] = {}
+    for name, task in tasks.items():
+        if task.report:
+            found.setdefault(task.report, []).append(name)
+    return found
+
+
+def _checked(section: Section) -> Section:
+    if isinstance(section, Note):
+        return section
+    if not isinstance(section, Table | Chart):
+        raise TypeError(f"a report yields Table, Chart or Note, not {type(section).__name__}")
+    return replace(section, rows=[dict(row) for row in section.rows])
+
+
+def _named_apart(sections: Sequence[Section]) -> Iterator[Section]:
+    """Two studies in one run may both have a table called `summary`, and JSON keeps tables by name."""
+    seen: dict[tuple[type, str], int] = {}
+    for section in sections:
+        if isinstance(section, Note):
+            yield section
+        else:
+            key = (type(section), section.name)
+            seen[key] = seen.get(key, 0) + 1
+            yield section if seen[key] == 1 else replace(section, name=f"{section.name}_{seen[key]}")

@@ -1,0 +1,261 @@
+"""The difference between two values of one setting, over episodes that share all other settings, seed and case."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from episweep.authoring.report import Note, Results, Section, Table
+from episweep.errors import ConfigError, unknown
+from episweep.reports.cells import natural, unpivot
+from episweep.reports.intervals import mean_interval, moments, rate_difference_interval
+from episweep.reports.schema import Field, numeric_metrics
+from episweep.reports.values import exact, plural
+
+Settings = dict[str, str]
+
+_PAIRED = """
+WITH partners AS (SELECT unnest(?::VARCHAR[]) AS a_id, unnest(?::VARCHAR[]) AS b_id, unnest(?::BIGINT[]) AS key),
+scored AS (SELECT cell_id, seed, case_id, [{metrics}] AS scores FROM cell_episodes WHERE status = 'ok'),
+paired AS (
+    SELECT key, a.seed, a.case_id, a.scores AS a, b.scores AS b
+    FROM partners JOIN scored a ON a.cell_id = a_id
+    JOIN scored b ON b.cell_id = b_id AND b.seed = a.seed AND b.case_id IS NOT DISTINCT FROM a.case_id
+)
+"""
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """`key` at `a` against `key` at `b`, among the cells that have the `fixed` settings."""
+
+    key: str
+    a: str
+    b: str
+    fixed: Mapping[str, str]
+
+
+def settings_by_cell(results: Results) -> dict[str, Settings]:
+    """Each cell's settings under the keys of the command line."""
+    cells = results.rows("SELECT cell_id, task, model, roles, params, sampling FROM cells")
+    roles = sorted({role for cell in cells for role in cell["roles"] or {}})
+    return {
+        cell["cell_id"]: {"task": cell["task"], "model": cell["model"]}
+        | {f"roles.{role}": (cell["roles"] or {}).get(role, cell["model"]) for role in roles}
+        | dict(flatten("task", cell["params"]))
+        | dict(flatten("sampling", json.loads((cell["sampling"] or {}).get(cell["model"]) or "{}")))
+        for cell in cells
+    }
+
+
+def flatten(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from flatten(f"{key}.{name}", item)
+    elif value is not None:
+        yield key, exact(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def choices(settings: Mapping[str, Settings]) -> dict[str, list[str]]:
+    """The values that each setting takes in the run. Where a cell does not set it, its value is `null`."""
+    keys = dict.fromkeys(key for cell in settings.values() for key in cell)
+    return {key: sorted({cell.get(key, "null") for cell in settings.values()}, key=natural) for key in keys}
+
+
+def swept(settings: Mapping[str, Settings]) -> dict[str, list[str]]:
+    """The choices that the sweep made. A parameter that merely differs from task to task is none."""
+    by_task: dict[str, dict[str, Settings]] = {}
+    for cell_id, cell in settings.items():
+        by_task.setdefault(cell["task"], {})[cell_id] = cell
+    within = {key for cells in by_task.values() for key, values in choices(cells).items() if len(values) > 1}
+    return {
+        key: values
+        for key, values in choices(settings).items()
+        if len(values) > 1 and (key in within or not key.startswith("task."))
+    }
+
+
+def varied(settings: Mapping[str, Settings]) -> dict[str, Settings]:
+    """Each cell's swept settings."""
+    keys = swept(settings)
+    return {cell_id: {key: cell[key] for key in keys if key in cell} for cell_id, cell in settings.items()}
+
+
+def parse(arguments: Sequence[str], known: Mapping[str, Sequence[str]]) -> Contrast:
+    """Read one `KEY=A,B` and any number of `KEY=VALUE`."""
+    contrasts, fixed = [], {}
+    for argument in arguments:
+        key, sign, text = argument.partition("=")
+        if not sign:
+            raise ConfigError(f"Write '{argument}' as KEY=A,B to compare, or as KEY=VALUE to narrow the cells.")
+        if key not in known:
+            raise unknown("setting", key, known)
+        if "," not in text or _meaning(text) in map(_meaning, known[key]):
+            fixed[key] = _value(key, text, known[key])
+        else:
+            contrasts.append((key, *_two_values(key, text, known[key])))
+    if len(contrasts) != 1:
+        examples = [f"{key}={values[0]},{values[1]}" for key, values in known.items() if len(values) > 1]
+        hint = f"such as {' or '.join(examples[:3])}" if examples else "but this run has only one cell"
+        raise ConfigError(f"Name one setting with two values to compare, {hint}.")
+    return Contrast(*contrasts[0], fixed)
+
+
+def _two_values(key: str, text: str, values: Sequence[str]) -> tuple[str, str]:
+    meanings = set(map(_meaning, values))
+    for comma in (place for place, character in enumerate(text) if character == ","):  # A list has commas of its own.
+        if {_meaning(text[:comma]), _meaning(text[comma + 1 :])} <= meanings:
+            return _value(key, text[:comma], values), _value(key, text[comma + 1 :], values)
+    if text.count(",") > 1:
+        raise ConfigError(f"Give two values of {key} to compare, out of: {'; '.join(values)}.")
+    first, _, second = text.partition(",")
+    return _value(key, first, values), _value(key, second, values)
+
+
+def _value(key: str, text: str, values: Sequence[str]) -> str:
+    """The run's spelling of a value, so that `1e-1` finds `0.1` and `True` finds `true`."""
+    if text in values:
+        return text
+    for value in values:
+        if _meaning(value) == _meaning(text):
+            return value
+    raise unknown(f"value of {key}", text, values)
+
+
+def _meaning(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return re.sub(r"""[\s"']""", "", text).lower()
+
+
+def _partners(settings: Mapping[str, Settings], contrast: Contrast) -> tuple[list[tuple[str, str]], int]:
+    """Pair each cell with its twin on the other side, and count the cells that have none."""
+    key = contrast.key
+    chosen = {
+        cell_id: cell
+        for cell_id, cell in settings.items()
+        if all(cell.get(name, "null") == value for name, value in contrast.fixed.items())
+    }
+    sides = [
+        [cell_id for cell_id, cell in chosen.items() if cell.get(key, "null") == value]
+        for value in (contrast.a, contrast.b)
+    ]
+
+    def follows(cell: Settings, name: str) -> bool:
+        return key == "model" and name.startswith("roles.") and cell[name] == cell["model"]
+
+    own = {"model": "sampling.", "task": "task."}.get(key, ())
+    varying = {name for side in sides for name in swept({cell_id: chosen[cell_id] for cell_id in side})}
+
+    def belongs(cell: Settings, name: str) -> bool:
+        return name.startswith(own) and name not in varying
+
+    # From strict to loose: a role may follow the model, a model has its own sampling, a task its own parameters.
+    allowances: list[list[Callable[[Settings, str], bool]]] = [[], [follows], [belongs], [follows, belongs]]
+    pairs: list[tuple[str, str]] = []
+    for allowed in allowances:
+        groups: dict[frozenset[tuple[str, str]], tuple[list[str], list[str]]] = {}
+        taken = {cell_id for pair in pairs for cell_id in pair}
+        for side, cell_ids in enumerate(sides):
+            for cell_id in (cell_id for cell_id in cell_ids if cell_id not in taken):
+                cell = chosen[cell_id]
+                rest = frozenset(i for i in cell.items() if i[0] != key and not any(f(cell, i[0]) for f in allowed))
+                groups.setdefault(rest, ([], []))[side].append(cell_id)
+        pairs += [(a[0], b[0]) for a, b in groups.values() if len(a) == len(b) == 1]
+    return pairs, sum(map(len, sides)) - 2 * len(pairs)
+
+
+def compare(results: Results, contrast: Contrast, *, every_cell: bool = False) -> list[Section]:
+    if contrast.a == contrast.b:
+        raise ConfigError(f"Give two different values of {contrast.key} to compare.")
+    settings = settings_by_cell(results)
+    pairs, alone = _partners(settings, contrast)
+    if not pairs:
+        raise ConfigError(
+            f"No two cells differ only in {contrast.key}={contrast.a} and {contrast.key}={contrast.b}. "
+            "Run both values with the same other settings, or narrow the cells with KEY=VALUE."
+        )
+    metrics = numeric_metrics(results)
+    title = f"{contrast.key}: {contrast.b} (B) less {contrast.a} (A)"
+    caption = (
+        f"Episodes of {plural(len(pairs), 'pair')} of cells, matched by seed and case. Intervals are 95%, allow for "
+        "what pairs of one case or seed have in common, and are not adjusted for the number of rows."
+    )
+    pooled = [row for _, row in _differences(results, metrics, pairs, [0] * len(pairs))]
+    sections: list[Section] = [*_cautions(results, settings, contrast, pairs, alone)]
+    sections.append(Table("comparison", title, pooled, caption))
+    if every_cell and len(pairs) > 1:
+        own = varied({a: settings[a] for a, _ in pairs})
+        labels = [" ".join(f"{key}={value}" for key, value in own[a].items()) for a, _ in pairs]
+        order = sorted(range(len(pairs)), key=lambda index: natural(labels[index]))
+        found = _differences(results, metrics, [pairs[index] for index in order], range(len(pairs)))
+        rows = [{"metric": row["metric"], "setting": labels[order[key]]} | row for key, row in found]
+        sections.append(Table("comparison_cells", "The same, for each pair of cells", rows))
+    return sections
+
+
+def _differences(
+    results: Results, metrics: Sequence[Field], pairs: Sequence[tuple[str, str]], keys: Sequence[int]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    if not metrics:
+        return
+    paired = _PAIRED.format(metrics=", ".join(metric.sql for metric in metrics))
+    parameters = ([a for a, _ in pairs], [b for _, b in pairs], list(keys))
+    # One seed draws the same instance in every cell, so pooled cells are not independent of each other.
+    differences = moments(
+        results,
+        f"""{paired} FROM (
+            SELECT key, if(cases > 1, case_id, paired.seed::VARCHAR) AS cluster, if(cases > 1, seed, NULL) AS seed,
+                   {unpivot([f"b[{index}] - a[{index}]" for index in range(1, len(metrics) + 1)])}
+            FROM paired JOIN (SELECT key, count(DISTINCT case_id) AS cases FROM paired GROUP BY ALL) USING (key)
+        ) WHERE value IS NOT NULL""",
+        *parameters,
+    )
+    means = results.rows(
+        f"""{paired}
+        SELECT key, metric, avg(a) AS a, avg(b) AS b, bool_and(a IN (0, 1) AND b IN (0, 1)) AS rates
+        FROM (SELECT key, unnest(range({len(metrics)})) AS metric, unnest(a) AS a, unnest(b) AS b FROM paired)
+        WHERE a IS NOT NULL AND b IS NOT NULL GROUP BY ALL ORDER BY metric, key""",
+        *parameters,
+    )
+    not_rates = {row["metric"] for row in means if not row["rates"]}
+    for row in means:
+        sample = differences[row["key"], row["metric"]]
+        low, high = mean_interval(sample) if row["metric"] in not_rates else rate_difference_interval(sample)
+        yield (
+            row["key"],
+            {"metric": metrics[row["metric"]].short, "A": row["a"], "B": row["b"], "difference": sample.mean}
+            | {"difference_low": low, "difference_high": high, "pairs": sample.n, "independent": sample.clusters},
+        )
+
+
+def _cautions(
+    results: Results,
+    settings: Mapping[str, Settings],
+    contrast: Contrast,
+    pairs: Sequence[tuple[str, str]],
+    alone: int,
+) -> Iterator[Note]:
+    if alone:
+        yield Note(f"Left out: {plural(alone, 'cell')} with no twin on the other side.")
+    differing = {key for a, b in pairs for key, _ in settings[a].items() ^ settings[b].items()} - {contrast.key}
+    if differing:
+        yield Note(f"The two sides also differ in {', '.join(sorted(differing))}.")
+    a_ids, b_ids = ([pair[side] for pair in pairs] for side in (0, 1))
+    (counts,) = results.rows(
+        _PAIRED.format(metrics="0")
+        + """
+        SELECT (SELECT count(*) FROM paired) AS pairs,
+               count(*) FILTER (cell_id IN (SELECT a_id FROM partners)) AS a,
+               count(*) FILTER (cell_id IN (SELECT b_id FROM partners)) AS b
+        FROM scored
+        """,
+        *(a_ids, b_ids, [0] * len(pairs)),
+    )
+    if (spare := (counts["a"] - counts["pairs"], counts["b"] - counts["pairs"])) != (0, 0):
+        yield Note(
+            f"Left out: {plural(spare[0], 'scored episode')} of A and {spare[1]:,} of B, "
+            "whose partner failed, is pending or was never planned."
+        )

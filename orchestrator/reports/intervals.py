@@ -1,0 +1,127 @@
+"""Means with 95% intervals. DuckDB reduces the episodes to a few sums, and these formulas finish the job."""
+
+from dataclasses import dataclass
+from math import sqrt
+from statistics import NormalDist
+from typing import Any
+
+from scipy.special import gammaincinv, stdtrit
+
+from episweep.authoring.report import Results
+
+Interval = tuple[float, float] | tuple[None, None]
+_Z = NormalDist().inv_cdf(0.975)
+
+_MOMENTS = """
+WITH observed AS MATERIALIZED ({observations}),
+centres AS (
+    SELECT key, metric, count(*) AS n, avg(value) AS mean, min(value) = max(value) AS constant,
+           bool_and(value IN (0, 1)) AS binary, avg(abs(value)) AS magnitude
+    FROM observed GROUP BY ALL
+),
+parts AS (
+    SELECT key, metric, if(cluster IS NULL, 'cluster', 'value') AS part, 1 AS size, value AS total FROM observed
+    UNION ALL
+    SELECT key, metric, 'cluster', count(*), sum(value) FROM observed
+    WHERE cluster IS NOT NULL GROUP BY key, metric, cluster
+    UNION ALL
+    SELECT key, metric, 'seed', count(*), sum(value) FROM observed WHERE seed IS NOT NULL GROUP BY key, metric, seed
+),
+residuals AS (SELECT centres.*, part, total - size * mean AS r FROM parts JOIN centres USING (key, metric))
+SELECT key, metric, n, mean, constant, "binary", magnitude, count(*) FILTER (part = 'cluster') AS clusters,
+       sum(r * r) FILTER (part = 'cluster') AS squares, sum(r * r * r) FILTER (part = 'cluster') AS cubes,
+       count(*) FILTER (part = 'seed') AS seeds,
+       coalesce(sum(r * r) FILTER (part = 'seed') * seeds / nullif(seeds - 1, 0)
+                - sum(r * r) FILTER (part = 'value'), 0) AS seed_squares
+FROM residuals GROUP BY key, metric, n, mean, constant, "binary", magnitude
+"""
+
+
+@dataclass(frozen=True)
+class Moments:
+    """`n` values in clusters. `squares` and `cubes` sum the powers of each cluster's residual.
+
+    A seed draws the same random numbers in every case, so cases are not independent where the seed matters.
+    `seed_squares` is how much more the totals of the `seeds` vary than independent values would make them.
+    """
+
+    n: int
+    mean: float
+    constant: bool
+    binary: bool
+    magnitude: float  # the mean of the absolute values
+    clusters: int
+    squares: float
+    cubes: float
+    seeds: int = 0
+    seed_squares: float = 0
+
+    @property
+    def _variances(self) -> tuple[float, float]:
+        return self.squares / self.n**2 * self.clusters / (self.clusters - 1), max(self.seed_squares, 0) / self.n**2
+
+    @property
+    def variance(self) -> float:
+        """The variance of the mean, robust to any correlation within a cluster or a seed."""
+        return sum(self._variances)
+
+    @property
+    def t(self) -> float:
+        """Student's quantile, on Satterthwaite's degrees of freedom where both clusters and seeds add variance."""
+        share = self._variances[1] / self.variance if self._variances[1] else 0
+        freedom = 1 / ((1 - share) ** 2 / (self.clusters - 1) + share**2 / max(self.seeds - 1, 1))
+        return float(stdtrit(freedom, 0.975))
+
+    @property
+    def effective_size(self) -> float:
+        """Korn and Graubard's number of independent values that would be as informative. For -1, 0 and 1 only."""
+        if self.constant or self.clusters == self.n:
+            return self.clusters
+        spread = self.magnitude - self.mean**2
+        return (min(self.n, spread / self.variance) if self.variance else self.n) * (_Z / self.t) ** 2
+
+
+def moments(results: Results, observations: str, *parameters: Any) -> dict[tuple[Any, int], Moments]:
+    """Reduce a query of `key, metric, cluster, seed, value`.
+
+    A value whose cluster is NULL is independent of the rest. `seed` is NULL unless seeds cut across the clusters.
+    """
+    rows = results.rows(_MOMENTS.format(observations=observations), *parameters)
+    return {(row.pop("key"), row.pop("metric")): Moments(**row) for row in rows}
+
+
+def mean_interval(sample: Moments) -> Interval:
+    """Student's interval, stretched towards a long tail by Johnson's correction for skew.
+
+    Equal values say nothing about the spread, so they get no interval rather than one of width zero.
+    """
+    if sample.clusters < 2 or sample.constant or not 1e-150 < sample.variance < 1e150:
+        return None, None
+    error, t = sqrt(sample.variance), sample.t
+    skew = sample.cubes * (sample.clusters / (sample.clusters - 1)) ** 1.5 / (error * sample.n) ** 3
+    stretch = error * skew * (2 * t**2 + 1) / 6
+    return sample.mean - t * error + min(stretch, 0), sample.mean + t * error + max(stretch, 0)
+
+
+def rate_interval(sample: Moments) -> Interval:
+    """Wilson's interval. It starts too high after one to three events, so there it takes the Poisson bound."""
+    if sample.clusters < 2:
+        return None, None
+    rate, size = sample.mean, sample.effective_size
+    centre = (rate * size + _Z**2 / 2) / (size + _Z**2)
+    half = _Z * sqrt(rate * (1 - rate) * size + _Z**2 / 4) / (size + _Z**2)
+    few = [float(gammaincinv(n, 0.05)) / size if 0 < n < 3.5 else 1 for n in (rate * size, (1 - rate) * size)]
+    return (min(centre - half, few[0]) if rate > 0 else 0.0), (max(centre + half, 1 - few[1]) if rate < 1 else 1.0)
+
+
+def rate_difference_interval(sample: Moments) -> Interval:
+    """Bonett and Price's interval for paired rates, which imagines one more pair won by each side.
+
+    So two models that agree on all of ten episodes are not reported as certainly equal.
+    """
+    if sample.clusters < 2:
+        return None, None
+    size = sample.effective_size
+    centre, discordant = sample.mean * size / (size + 2), (sample.magnitude * size + 2) / (size + 2)
+    half = _Z * sqrt((discordant - centre**2) / (size + 2))
+    return max(min(centre - half, sample.mean), -1.0), min(max(centre + half, sample.mean), 1.0)

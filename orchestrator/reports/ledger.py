@@ -1,0 +1,125 @@
+"""What every report says about money, failures and the models that answered."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from episweep.authoring.report import Note, Results, Row, Table
+from episweep.reports.values import dollars, plural
+
+_MOST_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class Totals:
+    """A whole run's counts and money. `cost_usd` is None if no answered call has a price."""
+
+    planned: int
+    scored: int
+    failed: int
+    pending: int
+    calls: int
+    cost_usd: float | None
+    unpriced_calls: int
+    lost_calls: int
+    lost_at_most_usd: float | None
+    cache_share: float | None
+    cache_saved_usd: float | None
+
+    def sentences(self) -> list[str]:
+        bound = f" (at most {dollars(self.lost_at_most_usd)} more)" if self.lost_at_most_usd else ""
+        lines = [
+            f"Episodes: {self.planned:,} planned, {self.scored:,} scored, {self.failed:,} failed, "
+            f"{self.pending:,} pending.",
+            f"Cost: {dollars(self.cost_usd)} for {plural(self.calls, 'call')}, of which {self.unpriced_calls:,} "
+            f"unpriced and {self.lost_calls:,} lost{bound}.",
+        ]
+        if self.cache_share or self.cache_saved_usd:
+            saved = "an unknown sum" if self.cache_saved_usd is None else dollars(self.cache_saved_usd)
+            lines.append(f"Cache: {self.cache_share or 0:.0%} of input was read from it, which saved {saved}.")
+        return lines
+
+
+class Ledger:
+    """One pass over `calls`, by model and in all."""
+
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        *self._models, self._all = results.rows("""
+            SELECT model, count(*) AS calls, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens,
+                   coalesce(sum(cache_read_tokens), 0) / nullif(sum(input_tokens), 0) AS cache_share,
+                   sum(cache_saved_usd) AS cache_saved_usd,
+                   count(*) FILTER (status <> 'lost' AND cost_usd IS NULL) AS unpriced_calls,
+                   if(unpriced_calls > 0, nullif(sum(cost_usd), 0), coalesce(sum(cost_usd), 0)) AS cost_usd,
+                   count(*) FILTER (status = 'lost') AS lost_calls,
+                   count(*) FILTER (status = 'lost' AND reserved_usd IS NULL) AS unbounded,
+                   if(unbounded = 0, sum(reserved_usd) FILTER (status = 'lost'), NULL) AS lost_at_most_usd,
+                   count(*) FILTER (finish_reason = 'length') AS truncated,
+                   min(served_model) <> max(served_model) AS drifted,
+                   starts_with(max(served_model), 'scripted/') AS scripted
+            FROM calls GROUP BY ROLLUP (model) ORDER BY grouping(model), model
+        """)
+
+    def totals(self) -> Totals:
+        (counts,) = self._results.rows("""
+            SELECT count(*) FILTER (status = 'ok') AS scored, count(*) FILTER (status = 'failed') AS failed,
+                   (SELECT coalesce(sum(pending), 0) FROM cells) AS pending
+            FROM episodes
+        """)
+        money = {name: value for name, value in self._all.items() if name in Totals.__dataclass_fields__}
+        return Totals(planned=sum(counts.values()), **counts, **money)
+
+    def table(self) -> Table:
+        cached = ("cache_share", "cache_saved_usd") if self._all["cache_share"] or self._all["cache_saved_usd"] else ()
+        shown = ("model", "calls", "input_tokens", "output_tokens", *cached, "cost_usd", "unpriced_calls", "lost_calls")
+        return Table("cost", "Cost by model", [{name: row[name] for name in shown} for row in self._models])
+
+    def scripted(self, cells: Sequence[Row]) -> list[str]:
+        """The scripted models, also those that a sweep gave a name of its own."""
+        named = {name for name in model_names(cells) if name.startswith("scripted/")}
+        return sorted(named | {row["model"] for row in self._models if row["scripted"]})
+
+    def warnings(self, cells: Sequence[Row]) -> Iterator[Note]:
+        for row in self._models:
+            if row["truncated"]:
+                yield Note(
+                    f"{row['truncated']:,} of the {plural(row['calls'], 'call')} to {row['model']} were cut off at "
+                    "the output limit, and the task saw them so. A larger sampling.max_tokens may change the scores."
+                )
+        if drifted := [row["model"] for row in self._models if row["drifted"]]:
+            yield from self._drift(drifted, cells)
+
+    def _drift(self, models: list[str], cells: Sequence[Row]) -> Iterator[Note]:
+        mixed = self._results.rows(
+            """
+            SELECT model, versions, list(cell_id) AS cells FROM (
+                SELECT cell_id, calls.model, list_sort(list(DISTINCT served_model)) AS versions
+                FROM calls JOIN cell_episodes USING (episode_id)
+                WHERE served_model IS NOT NULL AND list_contains(?, calls.model)
+                GROUP BY ALL HAVING len(versions) > 1
+            ) GROUP BY ALL ORDER BY ALL
+            """,
+            models,
+        )
+        for row in mixed[:_MOST_WARNINGS]:
+            affected = set(row["cells"])
+            labels = [cell["cell"] for cell in cells if cell["cell_id"] in affected]
+            yield Note(
+                f"The served version of {row['model']} changed within {plural(len(labels), 'cell')} "
+                f"({'; '.join(labels[:3])}{'; ...' if len(labels) > 3 else ''}), whose means mix "
+                f"{' and '.join(row['versions'])}. See calls.served_model."
+            )
+
+
+def model_names(cells: Sequence[Row]) -> set[str]:
+    return {name for cell in cells for name in (cell["model"], *(cell["roles"] or {}).values())}
+
+
+def failures_table(results: Results) -> Table:
+    rows = results.rows("""
+        SELECT cause, model, count(*) AS episodes, min(episode_id) AS episode_id, arg_min(error, episode_id) AS error
+        FROM episodes WHERE status = 'failed' GROUP BY ALL ORDER BY episodes DESC, cause, model
+    """)
+    caption = (
+        "Each row names one example. No mean includes a failed episode, so failures that follow a pattern bias it."
+    )
+    return Table("failures", "Failures by cause", rows, caption)

@@ -1,0 +1,78 @@
+"""How a run stands, from its tables and from what its driver last published."""
+
+import os
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from episweep.authoring.report import Results
+from episweep.results.tables import connect
+from episweep.storage import dockets
+from episweep.storage.folder import has_writer, read_plan, runs_in
+
+_COUNTS = """
+    SELECT (SELECT coalesce(sum(planned), 0) FROM cells) AS planned,
+        (SELECT coalesce(sum(scored), 0) FROM cells) AS scored,
+        (SELECT coalesce(sum(failed), 0) FROM cells) AS failed,
+        (SELECT coalesce(sum(pending), 0) FROM cells) AS pending,
+        count(*) AS calls, sum(cost_usd) AS cost_usd,
+        count(*) FILTER (cost_usd IS NULL AND status != 'lost') AS unpriced_calls,
+        count(*) FILTER (status = 'lost') AS lost_calls,
+        coalesce(sum(reserved_usd) FILTER (status = 'lost'), 0) AS lost_reserved_usd
+    FROM calls
+"""
+_LONGEST = """
+    SELECT max(n) FROM (
+        SELECT count(*) AS n FROM calls SEMI JOIN (FROM episodes WHERE status = 'ok') USING (episode_id)
+        WHERE status = 'ok' AND batch_id IS NOT NULL GROUP BY episode_id
+    )
+"""
+_FAILURES = "SELECT cause, count(*) AS n FROM episodes WHERE status = 'failed' GROUP BY ALL ORDER BY n DESC, cause"
+
+
+def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """Counts are summed over cells. `cost_usd` is None if no call has a known cost."""
+    with closing(connect(folder)) as db:
+        found = Results(db).rows(_COUNTS)[0]
+        found["failures"] = {row["cause"]: row["n"] for row in Results(db).rows(_FAILURES)}
+        runs = runs_in(Path(folder).expanduser())
+        found["batches"] = _batches(db, runs, found["pending"])
+    if not found["calls"]:
+        found["cost_usd"] = 0.0
+    live = [_reading(run) for run in runs if has_writer(run)]
+    last = _reading(runs[0]) if len(runs) == 1 else {}
+    operation = read_plan(runs[0]).settings.get("operation", {}) if len(runs) == 1 else {}
+    stopped = last.get("stopped") or (None if live else "The run was cut off.")
+    return found | {
+        "live": bool(live),
+        "budget_usd": operation.get("budget", {}).get("usd"),
+        **{name: sum(each.get(name, 0) for each in live) for name in ("running", "in_flight", "calls_per_second")},
+        "seconds_left": last.get("seconds_left") if live else None,
+        "waiting_for": "; ".join(filter(None, (each.get("waiting_for") for each in live))) or None,
+        "stopped": stopped if found["pending"] and (last or len(runs) == 1) else None,
+        "quotas": [quota for each in live or [last] for quota in each.get("quotas", ())],
+    }
+
+
+def _batches(db: Any, runs: list[Path], pending: int) -> dict[str, Any] | None:
+    """The providers' open batches. Their calls have no rows yet. `rounds_left` is None until an episode is scored."""
+    if not (found := [docket for run in runs for docket in dockets.read_all(run)]):
+        return None
+    [(longest,)] = db.execute(_LONGEST).fetchall()
+    calls, round = sum(docket.calls for docket in found), min(docket.round for docket in found)
+    later_waves = max(0, pending - 1) // calls
+    return {
+        "open": len(found),
+        "calls": calls,
+        "reserved_usd": sum(docket.reserved_usd for docket in found),
+        "round": round,
+        "rounds_left": longest and max(1, longest - round + 1) + later_waves * longest,
+    }
+
+
+def _reading(run: Path) -> dict[str, Any]:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((run / "live.json").read_bytes(), type=dict[str, Any])
+    return {}

@@ -1,0 +1,39 @@
+"""Finds the tasks whose reports and transcripts a run's reader needs."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from episweep import catalog
+from episweep.authoring.task import Task
+from episweep.errors import ConfigError
+from episweep.storage.folder import StoreError, read_plan, runs_in
+from episweep.sweep import sources
+from episweep.sweep.project import Kept
+
+
+def tasks_of(folder: str | os.PathLike[str]) -> dict[str, Task[Any]]:
+    """The tasks that can be loaded, by name. Code inside a run's folder is never run: it may be a stranger's."""
+    found: dict[str, Task[Any]] = {}
+    with suppress(StoreError):
+        for run in runs_in(Path(folder).expanduser()):
+            for name, source in msgspec.convert(read_plan(run).settings, Kept).sources.items():
+                path = Path(source.root or "", source.file or "").resolve()
+                with suppress(ConfigError, KeyError):
+                    if source.builtin:
+                        found[name] = catalog.builtin_task(source.builtin)
+                    elif not source.has_report:
+                        found[name] = Task(_unplayable, name)
+                    elif not source.root:
+                        found[name] = sources.given[name]
+                    elif path.is_file() and not path.is_relative_to(run.resolve()):
+                        found[name] = sources.load_file(path, source.attribute)[0]
+    return found
+
+
+async def _unplayable(params: None, episode: object) -> dict[str, float]:
+    """Stands for a task that brings no report, so that its file need not be loaded."""
+    raise ConfigError("A task that was found for a report cannot be played.")

@@ -1,0 +1,23 @@
+"""Opens a run for SQL."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from episweep.errors import ConfigError, Stopped
+from episweep.storage.folder import StoreError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+def connect(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
+    """A DuckDB connection to a snapshot of a run, or of a folder of runs. Connect again to see later results."""
+    from episweep.storage import views
+
+    try:
+        return views.connect(Path(folder).expanduser())
+    except (StoreError, PermissionError) as error:
+        raise ConfigError(str(error)) from error
+    except OSError as error:
+        raise Stopped(f"Cannot read {folder}: {error}. Check the disk and `ulimit`.") from error

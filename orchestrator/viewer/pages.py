@@ -1,0 +1,171 @@
+"""What each page of the viewer shows. Each function runs in its source's thread, and returns a template's variables."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from threading import Lock
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from episweep.authoring.report import Chart, Note, Results, Row, Section, Table
+from episweep.authoring.task import Task
+from episweep.errors import ConfigError, unknown
+from episweep.reports import cells, compare, transcript
+from episweep.reports.build import Report, build, frame
+from episweep.reports.charts import svg
+from episweep.results.status import status
+from episweep.results.studies import tasks_of
+from episweep.viewer import listing
+from episweep.viewer.activity import activity
+from episweep.viewer.source import Snapshot
+
+Variables = dict[str, Any]
+Options = tuple[tuple[str, str], ...]
+ROWS_A_PAGE = 200
+_LOADING = Lock()
+
+
+@dataclass(frozen=True)
+class Pages:
+    folder: Path
+    _loaded: dict[str, Task[Any]] = field(default_factory=dict)
+
+    def _tasks(self, snapshot: Snapshot) -> Mapping[str, Task[Any]]:
+        """A sweep can add a task to the run while it is being watched."""
+
+        def compute() -> Mapping[str, Task[Any]]:
+            names = {row["task"] for row in snapshot.results.rows("SELECT DISTINCT task FROM cells")}
+            with _LOADING:
+                if not names or names - self._loaded.keys():
+                    self._loaded.update(tasks_of(self.folder))
+                return dict(self._loaded)
+
+        return snapshot.keep("tasks", compute)
+
+    def _report(self, snapshot: Snapshot, options: Options) -> Report:
+        def compute() -> Report:
+            # A connection of its own, so that a study's temporary tables do not meet those of its last report.
+            results = Results(snapshot.results.db.cursor(), dict(options), self.folder)
+            report = build(self.folder.name, results, self._tasks(snapshot))
+            # Trust comes first on a page that is watched: warnings, then spend and failures, then the findings.
+            lead = next((at for at, s in enumerate(report.sections) if not isinstance(s, Note)), len(report.sections))
+            failures = [s for s in report.sections if isinstance(s, Table) and s.name == "failures"]
+            rest = [s for s in report.sections[lead:] if s not in failures]
+            sections = [*report.sections[:lead], *activity(results, report.totals), *failures, *rest]
+            return replace(report, sections=sections).marked()
+
+        return snapshot.keep(("report", options), compute)
+
+    def overview(self, snapshot: Snapshot, options: Options) -> Variables:
+        return {
+            "report": self._report(snapshot, options),
+            "status": snapshot.keep("status", lambda: status(self.folder)),
+            "options": urlencode(options),
+        }
+
+    def chart(self, snapshot: Snapshot, options: Options, name: str) -> str:
+        charts = {s.name: s for s in self._report(snapshot, options).sections if isinstance(s, Chart)}
+        if name not in charts:
+            raise unknown("chart", name, charts)
+        return snapshot.keep(("chart", options, name), lambda: svg(charts[name]))
+
+    def table(self, snapshot: Snapshot, options: Options, name: str, page: int) -> Variables:
+        tables = {s.name: s for s in self._report(snapshot, options).sections if isinstance(s, Table)}
+        if name not in tables:
+            raise unknown("table", name, tables)
+        return _paged(tables[name], page, f"/tables/{quote(name, safe='')}?{urlencode([*options, ('page', '')])}")
+
+    def cells(self, snapshot: Snapshot, page: int) -> Variables:
+        def compute() -> Table:
+            table = cells.wide_table(snapshot.results, compare.varied(compare.settings_by_cell(snapshot.results)))
+            return replace(table, rows=self._report(snapshot, ()).mark(table.rows))
+
+        return _paged(snapshot.keep("cells", compute), page, "/cells?page=")
+
+    def compare(self, snapshot: Snapshot, asked: Mapping[str, str]) -> Variables:
+        swept = snapshot.keep("swept", lambda: compare.swept(compare.settings_by_cell(snapshot.results)))
+        if not swept:
+            return {"swept": swept}
+        key = asked.get("key") or ("model" if "model" in swept else next(iter(swept)))
+        if key not in swept:
+            raise unknown("setting", key, swept)
+        fixed = {name: asked[name] for name in swept if name != key and asked.get(name)}
+        contrast = compare.Contrast(key, asked.get("a", swept[key][0]), asked.get("b", swept[key][1]), fixed)
+        every_cell = bool(asked.get("cells"))
+
+        def compute() -> list[Section]:
+            try:
+                findings = compare.compare(snapshot.results, contrast, every_cell=every_cell)
+            except ConfigError as error:
+                return [Note(str(error))]
+            report = frame(self.folder.name, snapshot.results, cells.cell_rows(snapshot.results), findings)
+            return [section for section in report.sections if isinstance(section, Note) or section in findings]
+
+        sections = snapshot.keep(("compare", repr(contrast), every_cell), compute)
+        return {"swept": swept, "contrast": contrast, "every_cell": every_cell, "sections": sections}
+
+    def episodes(self, snapshot: Snapshot, query: listing.Query) -> Variables:
+        results = snapshot.results
+        known = snapshot.keep("catalogue", lambda: listing.catalogue(results))
+        variables = {"query": query, "known": known, "operators": listing.OPERATORS, "size": listing.PAGE_SIZE}
+        try:
+            rows, parameters = listing.source(query, known)
+            searched: dict[str, Any] = snapshot.keep("searched", dict)
+            if query.search and searched.get("for") != (query.search, query.prompts):
+                listing.matching(results, query.search, query.prompts)
+                searched["for"] = (query.search, query.prompts)
+            (counted,) = results.rows(f"SELECT count(*) AS total {rows}", *parameters)
+            found = listing.page(results, query, known)
+            return variables | {"rows": found, "columns": listing.filled(found, known), "problem": "", **counted}
+        except ConfigError as error:
+            return variables | {"rows": [], "total": 0, "problem": str(error)}
+
+    def unfinished(self, snapshot: Snapshot, page: int) -> Variables:
+        rows = listing.unfinished(snapshot.results, page)
+        shown = [{name: value for name, value in row.items() if name != "total"} for row in rows]
+        table = Table("unfinished", "Unfinished episodes", shown, "Episodes that have calls and have not ended.")
+        total = rows[0]["total"] if rows else 0
+        return {"table": table, "page": page, "total": total, "size": listing.PAGE_SIZE, "base": "/unfinished?page="}
+
+    def transcripts(self, snapshot: Snapshot, ids: Sequence[str], agent: str | None, raw: bool) -> Variables:
+        results = snapshot.results
+        tasks = self._tasks(snapshot)
+        played = [transcript.read(results, tasks, transcript.find(results, id), agent, raw) for id in ids]
+        first = played[0].episode
+        task = tasks.get(first["task"]) if first and first["status"] == "ok" else None
+        twins = listing.Query(beside=played[0].id)
+        if first:
+            case = (f"case_id={first['case_id']}",) if first["case_id"] is not None else ()
+            twins = replace(twins, filters=(f"seed={first['seed']}", *case))
+        return {"played": played, "agent": agent, "raw": raw, "studied": bool(task and task.transcript), "twins": twins}
+
+    def call(self, snapshot: Snapshot, episode_id: str, number: int) -> Variables:
+        call = transcript.read_call(snapshot.results, episode_id, number)
+        (near,) = snapshot.results.rows(
+            "SELECT max(number) FILTER (number < $1) AS earlier, min(number) FILTER (number > $1) AS later "
+            "FROM calls WHERE episode_id = $2",
+            number,
+            episode_id,
+        )
+        return {"call": call, **near}
+
+
+def _paged(table: Table, page: int, base: str) -> Variables:
+    shown = replace(table, rows=table.rows[(page - 1) * ROWS_A_PAGE : page * ROWS_A_PAGE])
+    return {"table": shown, "page": page, "total": len(table.rows), "size": ROWS_A_PAGE, "base": base}
+
+
+def episode_url(episode_id: str, **query: Any) -> str:
+    given = {name: value for name, value in query.items() if value}
+    return f"/episodes/{quote(str(episode_id), safe='')}" + (f"?{urlencode(given)}" if given else "")
+
+
+def link(column: str, row: Row) -> str | None:
+    """Where a value in any table leads: from a number to the episodes behind it."""
+    if column == "episode_id" and row.get(column):
+        return episode_url(row[column])
+    if column == "cell" and "cell_id" in row:
+        return listing.Query(filters=(f"cell_id={row['cell_id']}",)).url()
+    if column == "cause" and "episodes" in row:
+        return listing.Query(filters=(f"cause={row['cause']}",)).url()
+    return None

@@ -1,0 +1,170 @@
+"""The viewer's web server: loopback only, GET only, and no address that names a file."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from aiohttp import web
+
+from episweep.errors import ConfigError
+from episweep.reports.page import STYLE, environment
+from episweep.storage.folder import has_writer
+from episweep.viewer import pages
+from episweep.viewer.listing import Query
+from episweep.viewer.source import Snapshot, Source, version
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+# Any port, so that the viewer works through an SSH tunnel. A name that an outsider points at loopback is refused.
+_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
+_STRICT = "default-src 'none'; base-uri 'none'; frame-ancestors 'none'"
+_HEADERS = {
+    "Content-Security-Policy": f"{_STRICT}; "
+    + "; ".join(f"{kind} 'self'" for kind in ("style-src", "script-src", "img-src", "connect-src", "form-action")),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+# Matplotlib styles each element in place, which the pages forbid. So a chart is an image with a policy of its own.
+_CHART_HEADERS = {"Content-Security-Policy": f"{_STRICT}; style-src 'unsafe-inline'; img-src data:; sandbox"}
+
+
+class Viewer:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pages = pages.Pages(folder)
+        self._slow, self._quick = Source(folder), Source(folder)
+        self._templates = environment("episweep.viewer")
+        self._templates.globals.update(run=folder.name, link=pages.link, episode_url=pages.episode_url)
+        self._templates.filters["segment"] = partial(quote, safe="")
+
+    def application(self) -> web.Application:
+        static = files("episweep.viewer") / "static"
+        app = web.Application(middlewares=[self._guard])
+        for path, handler in {
+            "/": self._overview,
+            "/cells": self._cells,
+            "/compare": self._compare,
+            "/tables/{name:.+}": self._table,
+            "/charts/{name:.+}.svg": self._chart,
+            "/episodes": self._episodes,
+            "/unfinished": self._unfinished,
+            "/episodes/{id}": self._episode,
+            r"/episodes/{id}/calls/{number:[0-9]{1,9}}": self._call,
+            "/version": self._version,
+            "/viewer.css": _constant(STYLE + (static / "viewer.css").read_text(encoding="utf-8"), "text/css"),
+            "/viewer.js": _constant((static / "viewer.js").read_text(encoding="utf-8"), "text/javascript"),
+            "/icon.svg": _constant(self._templates.get_template("icon.html").render(), "image/svg+xml"),
+        }.items():
+            app.router.add_get(path, handler)
+        app.on_response_prepare.append(_protect)
+        app.on_cleanup.append(self._close)
+        return app
+
+    async def _close(self, _: web.Application) -> None:
+        await asyncio.gather(*(asyncio.to_thread(source.close) for source in (self._slow, self._quick)))
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not _HOST.fullmatch(request.headers.get("Host", "")):
+            raise web.HTTPForbidden(text="Open the viewer as 127.0.0.1 or localhost.")
+        try:
+            return await handler(request)
+        except web.HTTPNotFound:
+            problem = "There is no such page."
+        except ConfigError as error:
+            problem = str(error)
+        text = self._render("problem.html", {"problem": problem}, version(self._folder))
+        return web.Response(text=text, status=404, content_type="text/html")
+
+    def _render(self, template: str, variables: pages.Variables, shown: str, tab: str = "") -> str:
+        live = has_writer(self._folder)
+        return self._templates.get_template(template).render(variables, version=shown, live=live, tab=tab)
+
+    async def _page(
+        self, source: Source, template: str, tab: str, work: Callable[..., pages.Variables], *arguments: Any
+    ) -> web.Response:
+        def render(snapshot: Snapshot) -> web.Response:
+            variables = work(snapshot, *arguments)
+            text = self._render(template, variables, source.version, tab)
+            return web.Response(text=text, status=400 if variables.get("problem") else 200, content_type="text/html")
+
+        return await source.use(render)
+
+    async def _overview(self, request: web.Request) -> web.Response:
+        return await self._page(self._slow, "overview.html", "Overview", self._pages.overview, _options(request))
+
+    async def _cells(self, request: web.Request) -> web.Response:
+        return await self._page(self._slow, "table.html", "Cells", self._pages.cells, _page_number(request))
+
+    async def _compare(self, request: web.Request) -> web.Response:
+        return await self._page(self._slow, "compare.html", "Compare", self._pages.compare, dict(request.query))
+
+    async def _table(self, request: web.Request) -> web.Response:
+        arguments = (_options(request), request.match_info["name"], _page_number(request))
+        return await self._page(self._slow, "table.html", "Overview", self._pages.table, *arguments)
+
+    async def _chart(self, request: web.Request) -> web.Response:
+        """Drawn from the snapshot of the page that asks for it, so that it agrees with the tables around it."""
+        draw = partial(self._pages.chart, options=_options(request), name=request.match_info["name"])
+        drawn = await self._slow.use(draw, refresh=False)
+        return web.Response(text=drawn, content_type="image/svg+xml", headers=_CHART_HEADERS)
+
+    async def _episodes(self, request: web.Request) -> web.Response:
+        asked = request.query
+        query = Query(
+            tuple(asked.getall("filter", ())),
+            asked.get("search", ""),
+            bool(asked.get("prompts")),
+            asked.get("sort") or Query.sort,
+            _page_number(request),
+            asked.get("beside", ""),
+        )
+        if "field" in asked:  # The form was sent: fold its three boxes into one filter, and tidy the address.
+            added = [asked["field"] + asked.get("operator", "=") + asked["value"]] if asked.get("value") else []
+            raise web.HTTPSeeOther(query.url(filters=(*query.filters, *added)))
+        return await self._page(self._quick, "episodes.html", "Episodes", self._pages.episodes, query)
+
+    async def _unfinished(self, request: web.Request) -> web.Response:
+        return await self._page(self._quick, "table.html", "Unfinished", self._pages.unfinished, _page_number(request))
+
+    async def _episode(self, request: web.Request) -> web.Response:
+        ids = [request.match_info["id"], *filter(None, [request.query.get("beside")])]
+        arguments = (ids, request.query.get("agent") or None, bool(request.query.get("raw")))
+        return await self._page(self._quick, "episode.html", "Episodes", self._pages.transcripts, *arguments)
+
+    async def _call(self, request: web.Request) -> web.Response:
+        arguments = (request.match_info["id"], int(request.match_info["number"]))
+        return await self._page(self._quick, "call.html", "Episodes", self._pages.call, *arguments)
+
+    async def _version(self, _: web.Request) -> web.Response:
+        return web.Response(text=f"{version(self._folder)} {int(has_writer(self._folder))}")
+
+
+def _constant(text: str, kind: str) -> Handler:
+    async def serve(_: web.Request) -> web.Response:
+        return web.Response(text=text, content_type=kind)
+
+    return serve
+
+
+async def _protect(_: web.Request, response: web.StreamResponse) -> None:
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
+
+
+def _options(request: web.Request) -> pages.Options:
+    """The rest of the address goes to the study's report, like the `KEY=VALUE` of `episweep report`."""
+    return tuple(sorted((key, value) for key, value in request.query.items() if key not in ("page", "_")))
+
+
+def _page_number(request: web.Request) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text := request.query.get("page", "1")):
+        raise ConfigError(f"There is no page '{text}'.")
+    return int(text)

@@ -1,0 +1,146 @@
+import html
+import re
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlencode
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from episweep import ConfigError
+from episweep.reports.schema import one_run
+from episweep.viewer import listing
+from support.reading import STUDY, command, episode_where, play, viewing
+
+
+@pytest.fixture(scope="module")
+def address(quiz):
+    with viewing(quiz) as found:
+        yield found
+
+
+def get(address, path, method="GET", **headers):
+    with closing(HTTPConnection(address.removeprefix("http://"))) as connection:
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
+        response.text = response.read().decode()
+        return response
+
+
+def links(text):
+    return {html.unescape(link) for link in re.findall(r'(?:href|src)="(/[^"]*)"', text)}
+
+
+def listed(address, **query):
+    return re.findall(r'class="id" href="[^"]*">([^<]+)', get(address, f"/episodes?{urlencode(query, True)}").text)
+
+
+def test_every_link_of_every_kind_of_page_leads_to_a_page(address, quiz):
+    failed = "/episodes/" + episode_where(quiz, "status = 'failed'")
+    pages = ["/", "/cells", "/compare", "/unfinished", "/episodes?filter=status=failed", failed, f"{failed}/calls/1"]
+    found = set().union(*(links(get(address, page).text) for page in pages))
+    assert len(found) > 30 and any(link.startswith("/charts/spend_over_time.svg") for link in found)
+    assert {link: get(address, link).status for link in found} == dict.fromkeys(found, 200)
+
+
+@pytest.mark.parametrize(
+    ("query", "count"),
+    [
+        ({}, 48),
+        ({"filter": ["model=openai/a", "params.level=2", "metrics.won=true"]}, 4),
+        ({"filter": "metrics.points>=14"}, 1),
+        ({"filter": "metrics.rare!=null"}, 8),
+        ({"filter": "metrics.mood!=calm"}, 1),
+        ({"filter": "error~ONERROR"}, 1),
+        ({"filter": "model=' OR 1=1 --"}, 0),
+        ({"search": "riddle 3 OF LEVEL 1"}, 4),
+        ({"search": "%"}, 2),
+        ({"search": "You solve"}, 0),
+        ({"search": "You solve", "prompts": 1, "filter": "seed=0"}, 24),
+    ],
+)
+def test_the_list_filters_and_searches(address, query, count):
+    assert len(listed(address, **query)) == count
+
+
+def test_the_list_sorts_by_a_metric_with_missing_values_last(address, quiz):
+    ids = listed(address, sort="-metrics.points")
+    assert (ids[0], ids[-1]) == tuple(
+        episode_where(quiz, test) for test in ("metrics.points = 14", "status = 'failed'")
+    )
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ({"filter": "metrics.pionts>1"}, "Did you mean 'metrics.points'"),
+        ({"filter": "seed>many"}, "seed is a number"),
+        ({"filter": "seed"}, "a field, one of"),
+        ({"filter": ["seed>1"] * 21}, "at most 20"),
+        ({"sort": "(FROM read_text('x'))"}, "Unknown field"),
+    ],
+)
+def test_a_bad_filter_is_explained(address, query, message):
+    response = get(address, f"/episodes?{urlencode(query, True)}")
+    assert response.status == 400 and message in html.unescape(response.text)
+
+
+def test_any_filter_gives_rows_or_a_clear_error(quiz):
+    with one_run(quiz) as results:
+        known = listing.catalogue(results)
+
+        @given(st.sampled_from(list(known.fields)), st.sampled_from(list(listing.OPERATORS)), st.text("1e.'-nul\x00é"))
+        def check(name, operator, value):
+            try:
+                rows, parameters = listing.source(listing.Query((name + operator + value,)), known)
+            except ConfigError:
+                return
+            assert results.rows(f"SELECT count(*) AS n {rows}", *parameters)[0]["n"] <= 48
+
+        check()
+
+
+def test_only_a_loopback_name_and_only_reading_are_allowed(address):
+    assert get(address, "/version", Host="localhost:9").status == 200
+    for host in ("example.test", "localhost.example.test", "127.0.0.1@example.test", ""):
+        assert get(address, "/", Host=host).status == 403
+    assert {get(address, "/episodes", method).status for method in ("POST", "PUT", "DELETE")} == {405}
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/plan.json", "/../task.py", "/charts/..%2F..%2Ftask.py.svg", "/tables/../task.py", "/episodes/..%2Ftask.py"],
+)
+def test_no_address_reaches_a_file(address, path):
+    response = get(address, path)
+    assert response.status == 404 and "You solve riddles" not in response.text
+
+
+def test_pages_allow_no_inline_or_foreign_content(address):
+    policy = get(address, "/").headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy and "*" not in policy
+
+
+def test_a_port_in_use_is_reported(address, quiz):
+    assert "--port" in command("view", quiz, "--port", address.rpartition(":")[2], code=2)
+
+
+def test_pages_hold_each_episode_once_and_the_viewer_changes_no_file(tmp_path):
+    run = play(tmp_path, STUDY, "model=scripted/parrot", "seed=range(120)")
+    before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+    with viewing(run) as address:
+        pages = [listed(address, sort="model", page=page) for page in (1, 2, 3, 4)]
+        assert [len(ids) for ids in pages] == [50, 50, 20, 0] and len(set().union(*pages)) == 120
+        assert get(address, "/episodes?page=-1").status == 404
+        overview = get(address, "/?a=1").text
+        assert "Options: {&#39;a&#39;: &#39;1&#39;}" in overview and "/tables/sizes?a=1" in links(overview)
+        assert get(address, "/tables/sizes?a=1").text.count("&lt;img") == 120
+    assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
+
+
+def test_the_list_filters_and_sorts_by_sampling(tmp_path):
+    run = play(tmp_path, STUDY, "model=scripted/parrot", "sampling.max_tokens=9,10,200", "seed=0,1")
+    with viewing(run) as address:
+        ids = listed(address, filter="sampling.max_tokens<100", sort="-sampling.max_tokens")
+        assert len(ids) == 4 and "<dt>sampling.max_tokens</dt><dd>10</dd>" in get(address, f"/episodes/{ids[0]}").text
