@@ -1,0 +1,182 @@
+"""Who plays whom, and what the report makes of it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import episweep
+from episweep.tasks.negotiation.episode import negotiation
+from episweep.tasks.negotiation.speech import PHRASE
+from support.server import Canned, Server
+
+ROOT = Path(__file__).parents[3]
+QUICK = "task=negotiation", "task.max_rounds=4", "roles.extractor=scripted/reader"
+
+
+def served(server):
+    return *server.overrides(), "api.rpm=1000000"
+
+
+def agreeing(amount):
+    return [f'{{"rent": "${amount}"}} {PHRASE}']
+
+
+def report(folder, **options):
+    sections = list(negotiation.report(episweep.Results(episweep.connect(folder), options)))
+    found = {section.name: section.rows for section in sections if not isinstance(section, episweep.Note)}
+    return found | {"notes": " ".join(section.text for section in sections if isinstance(section, episweep.Note))}
+
+
+def columns(rows, *names):
+    return [tuple(row[name] for name in names) for row in rows]
+
+
+def test_cross_play_seats_each_model_on_both_sides_with_both_starters_and_buys_no_game_twice(lab):
+    with Server(replies={name: agreeing(1200) for name in "abc"}) as server:
+        lab.run("task=negotiation", "task.play=cross", "model=openai/a,openai/b", *served(server))
+        lab.run("task=negotiation", "task.play=cross", "model=openai/c,openai/b,openai/a", *served(server))
+        ledger = server.ledger()
+    assert ledger["billed"] == 3 * 4 * 4
+    seats = lab.sql(
+        """SELECT roles['side0'][-1], roles['side1'][-1], params.starter,
+                  list(DISTINCT served_model) FILTER (agent = 'side0'),
+                  list(DISTINCT served_model) FILTER (agent = 'side1')
+           FROM episodes JOIN calls USING (episode_id) GROUP BY ALL ORDER BY ALL"""
+    )
+    assert seats == [(a, b, s, [f"{a}-0001"], [f"{b}-0001"]) for a in "abc" for b in "abc" if a != b for s in (0, 1)]
+
+    found = report(lab.out)
+    assert columns(found["cross_play"], "U", "win_rate", "scored") == [(0.5, 0.5, 8)] * 3
+    assert columns(found["advantage"], "side0_advantage", "first_mover_advantage") == [(0.4, 0)]
+    assert sum(row["cost_usd"] for row in found["cost_per_model"]) == pytest.approx(ledger["usd"])
+
+
+def test_a_setting_sweeps_as_mirror_cross_or_off_diagonal_and_equal_games_are_shared(lab):
+    both = "task.side0.persona=expert,awful", "task.side1.persona=expert,awful"
+    for settings, planned, total in [
+        (["task.persona=expert,awful"], 4, 4),
+        ([*both, "task.pairs=unequal"], 4, 8),
+        (both, 8, 8),
+        (["task.persona=awful", "task.side1.persona=expert", "task.swap_seats=true"], 4, 8),
+    ]:
+        assert lab.run(*QUICK, "model=scripted/conceder", *settings).planned == planned
+        assert lab.one("SELECT count(*) FROM episodes") == total
+    players = [("scripted/conceder persona=awful",), ("scripted/conceder persona=expert",)]
+    found = report(lab.out)
+    assert columns(found["self_play"], "model") == columns(found["cross_play"], "model") == players
+
+
+def test_the_report_keeps_swept_settings_and_other_tasks_apart(lab):
+    lab.run(*QUICK, "model=scripted/conceder", "task.max_rounds=1,6", "sampling.floor=0.2,0.9", "seed=0,1")
+    lab.run(lab.talk, "model=scripted/echo")
+    assert columns(report(lab.out)["self_play"], "settings", "soft", "scored") == [
+        ("max_rounds=1 sampling.floor=0.2", 0, 4),
+        ("max_rounds=1 sampling.floor=0.9", 0, 4),
+        ("max_rounds=6 sampling.floor=0.2", 1, 4),
+        ("max_rounds=6 sampling.floor=0.9", 0, 4),
+    ]
+
+
+def test_failed_and_pending_games_are_counted_and_never_scored(lab):
+    replies = {"good": agreeing(1000), "mute": [""]}
+    with Server(replies=replies) as server:
+        lab.run("task=negotiation", "model=openai/good,openai/mute", "seed=0,1", *served(server))
+        server.configure(credit=server.ledger()["billed"])
+        assert lab.run("task=negotiation", "model=openai/good", "seed=2", *served(server)).stopped
+    found = report(lab.out)
+    assert columns(found["self_play"], "model", "soft", "scored", "failed", "pending") == [
+        ("openai/good", 1, 4, 0, 2),
+        ("openai/mute", None, 0, 4, 0),
+    ]
+    assert "openai/mute v openai/mute in rent with starter 0" in found["notes"]
+
+
+def test_a_report_on_unreadable_replies_says_so(lab):
+    with Server() as server:
+        lab.run("task=negotiation", "model=openai/m,openai/n", "task.max_rounds=1", *served(server))
+    found = report(lab.out)
+    assert "could not read 16 texts. In 4 of 4 games" in found["notes"]
+    assert "the reader differs" in found["notes"]
+    assert columns(found["self_play"], "soft", "U_star") == [(0, None)] * 2
+
+
+def test_the_manuals_game_plays_from_beside_a_sweep_file_and_is_known_by_its_content(lab):
+    game = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/negotiation.md").read_text(), re.DOTALL)[1]
+    persona = {"internal_description": {"name": "Ada"}, "external_description": {"name": "Ada"}}
+    for folder, text in [("first", game), ("moved", game), ("edited", game.replace("[3, 1]", "[1, 1]"))]:
+        (home := lab.folder / folder).mkdir()
+        (home / "car.yaml").write_text(text)
+        (home / "ada.yaml").write_text(json.dumps(persona))
+        (home / "sweep.yaml").write_text("task: {name: negotiation, game: car.yaml, persona: ada.yaml}")
+        lab.run(home / "sweep.yaml", "model=scripted/conceder")
+    assert lab.one("SELECT count(*), sum(metrics.hard) FROM episodes") == (4, 4)
+    assert [row["game"][:4] for row in report(lab.out)["self_play_by_game"]] == ["car@"] * 2
+
+
+def test_a_new_model_is_placed_among_the_fixed_ratings_of_an_earlier_run(lab):
+    settings = *QUICK, "task.play=cross", "task.game=rent+subletting/integrative", "seed=range(3)"
+    earlier = lab.folder / "earlier"
+    episweep.run(*settings, "model=scripted/conceder,scripted/tit_for_tat,scripted/erratic", out=str(earlier))
+    assert lab.run(*settings, "model=scripted/hardliner", "task.anchors=[scripted/conceder]").planned == 12
+
+    before, placed = report(earlier)["ratings"], report(lab.out, anchors=str(earlier))
+    assert columns(placed["ratings"][:1], "model", "anchor") == [("scripted/hardliner", False)]
+    assert columns(placed["ratings"][1:], "model", "rating") == columns(before, "model", "rating")
+    assert {row["opponent"] for row in placed["predictions"]} == {"scripted/tit_for_tat", "scripted/erratic"}
+    # A folder of runs keeps each run's games apart.
+    assert {row["settings"] for row in report(lab.folder)["cross_play"]} == {"run=earlier", "run=run"}
+
+
+def test_an_outage_leaves_a_qualifier_undecided_and_nothing_goes_on(lab):
+    with Server(replies=lambda body: Canned.error(400, "invalid_request_error")) as server:
+        lab.run("experiment=negotiation_qualifier", "model=openai/m", *served(server))
+        with pytest.raises(episweep.ConfigError, match="no finished qualifier for openai/m"):
+            lab.run("task=negotiation", "model=openai/m", f"task.qualified={lab.out}", *served(server))
+
+
+@pytest.mark.slow
+def test_a_tournament_takes_only_the_passers_on_and_resumes_after_a_stop(lab):
+    replies = {"a": agreeing(1000), "b": agreeing(1000), "stubborn": ['{"rent": "$900"}']}
+    with Server(replies=replies, credit=200) as server:
+        settings = "task.game=rent", "task.max_rounds=1", "seed=range(6)", f"out={lab.out}", *served(server)
+        lab.command("tournament", "model=openai/a,openai/b,openai/stubborn", *settings, code=3)
+        server.configure(credit=None)
+        lab.command("resume", lab.out)
+        assert server.ledger()["billed"] == (10 + 2 * 12 + 24) * 6
+    found = report(lab.out)
+    assert columns(found["qualifier"], "model", "verdict", "soft_agreements", "hard_agreements") == [
+        ("openai/a", "passed", 10, 10),
+        ("openai/b", "passed", 10, 10),
+        ("openai/stubborn", "failed", 10, 0),
+    ]
+    assert columns(found["cross_play"], "model", "scored") == [("openai/a", 24), ("openai/b", 24)]
+
+
+@pytest.mark.parametrize("dialogue", [False, True])
+def test_the_scripted_negotiators_really_differ(lab, dialogue):
+    models = "model=scripted/conceder,scripted/hardliner,scripted/tit_for_tat"
+    lab.run("task=negotiation", "task.play=cross", models, f"task.format_as_dialogue={dialogue}")
+    met = {(row["model"][9:], row["opponent"][9:]): row for row in report(lab.out)["head_to_head"]}
+    assert (met["hardliner", "conceder"]["win_rate"], met["hardliner", "tit_for_tat"]["soft"]) == (1, 0)
+    assert met["tit_for_tat", "conceder"]["U"] == pytest.approx(0.5, abs=0.06)
+    assert lab.one("SELECT count(*) FROM calls WHERE agent = 'extractor'") == 0
+
+
+def test_the_transcript_keeps_notes_private_and_ends_with_the_deal(lab):
+    lab.run(*QUICK, "model=scripted/conceder", "task.starter=1")
+    results = episweep.Results(episweep.connect(lab.out))
+    *turns, end = negotiation.transcript(results, lab.one("SELECT episode_id FROM episodes"))
+    assert [(line.kind, line.private) for line in turns[:2]] == [("note, round 1", True), ("message, round 1", False)]
+    assert turns[0].speaker.startswith("Tenant")
+    assert "agreement on rent $" in end.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("conf/experiment/negotiation_*.yaml")), ids=lambda path: path.stem)
+def test_every_experiment_plays_and_has_a_complete_report(lab, path):
+    summary = lab.run(f"experiment={path.stem}", *QUICK, "model=scripted/conceder,scripted/erratic", "seed=0,1")
+    found = report(lab.out)
+    assert (summary.exit_code, found["notes"].count("not fully debiased")) == (0, 0)
+    assert sum(row["scored"] for row in found["advantage"]) == summary.scored

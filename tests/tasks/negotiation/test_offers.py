@@ -1,0 +1,159 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from episweep.tasks.negotiation.offers import last_object, read_offer
+from episweep.tasks.negotiation.speech import label_pattern, says_phrase, without_label
+from episweep.tasks.negotiation.values import match
+
+RENT = tuple(f"${amount}" for amount in range(500, 1501, 100))
+YEARS = tuple(f"{n} years" for n in range(10, -1, -1))
+MILLIONS = tuple(f"{n} million now" for n in range(20, 31))
+PERCENT = tuple(f"{n} percent" for n in range(0, 101, 10))
+MIXED = ("6 months", "9 months", "1 year", "2 years")
+ISSUES = {"rent": RENT, "lease length": YEARS}
+
+
+@pytest.mark.parametrize(
+    ("stated", "options", "option"),
+    [
+        *[(text, RENT, "$1200") for text in ("$1,200", "1200", "1200.00", "1,200 dollars", "USD 1200", "$1.2k")],
+        *[(text, RENT, "$1200") for text in ("$1200/month", "$1200 per month", "1200 a month", " $1200. ")],
+        *[(text, YEARS, "1 years") for text in ("1 year", "1-year", "1", "1 YEARS", "1 yr")],
+        *[(text, MILLIONS, "22 million now") for text in ("$22 million", "22", "$22,000,000", "$22M")],
+        *[(text, PERCENT, "10 percent") for text in ("10%", "10 per cent")],
+        ("5 family employees", ("4 employees", "5 employees"), "5 employees"),
+        ("2 year", MIXED, "2 years"),
+        ("-5", ("5 degrees", "-5 degrees"), "-5 degrees"),
+        ("Sea_View", ("garden", "sea view"), "sea view"),
+    ],
+)
+def test_a_respelt_value_is_its_option(stated, options, option):
+    value = match(stated, options)
+    assert (value.option, value.listed) == (option, True)
+
+
+@pytest.mark.parametrize(
+    ("stated", "options", "number", "nearest"),
+    [
+        ("$1,150", RENT, 1150, "$1100"),
+        ("$9000", RENT, 9000, "$1500"),
+        ("2.5 years", YEARS, 2.5, "3 years"),
+        ("$23.5 million", MILLIONS, 23.5, "23 million now"),
+        ("8 months", MIXED, 8, "9 months"),
+        ("3", MIXED, None, None),
+        *[(text, YEARS, None, None) for text in ("3-4 years", "1 month", "$5", "<option>", "", "5+ years")],
+        *[(text, RENT, None, None) for text in ("€1200", "at least $1200", "$1100 to $1200", "12 months", "1,2")],
+    ],
+)
+def test_an_off_table_value_is_kept_and_only_a_single_number_gets_a_nearest_option(stated, options, number, nearest):
+    value = match(stated, options)
+    assert (value.stated, value.listed, value.number, value.option) == (stated, False, number, nearest)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'First {"rent": "$500"}, then ```json\n{"rent": "$900"}\n``` and more.',
+        "I don't mind {this}. {'rent': '$900', 'why': \"it's fair\",} That's it {",
+        '{"Rent ": 900, "lease_length": null}',
+        '{"why": "a } and a { in text", "rent": "\\$900"}',
+        '{"thoughts": {"mood": "calm"}, "offer": {"rent": "$900"}}',
+        '{"broken": {"rent": "$900"}',
+        pytest.param('{"a":' * 5000 + '{"rent": 900}' + "}" * 5000, id="deep"),
+        pytest.param("{" * 1_000_000 + '{"rent": 900}', id="long"),
+    ],
+)
+def test_the_last_object_is_the_offer(text):
+    assert read_offer(text, ISSUES).options == {"rent": "$900"}
+
+
+def test_unknown_issues_are_listed_and_reject_drops_off_table_values():
+    text = '{"rent": "$950", "Lease_Length": "2 years", "pets": "yes"}'
+    assert read_offer(text, ISSUES).options == {"rent": "$900", "lease length": "2 years"}
+    strict = read_offer(text, ISSUES, snap=False)
+    assert (strict.options, strict.unknown_issues) == ({"lease length": "2 years"}, ("pets",))
+    assert strict.off_table["rent"].stated == "$950"
+
+
+PIECES = [
+    "{",
+    "}",
+    "[",
+    "]",
+    '"',
+    "'",
+    "\\",
+    ":",
+    ",",
+    " ",
+    "\n",
+    "\xa0",
+    '"rent"',
+    "'a'",
+    "1",
+    "None",
+    "\\ud800",
+    "e9",
+]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join) | st.text())
+def test_any_text_gives_an_offer_that_can_be_stored_or_none(inner):
+    for text in (inner, f"{{'rent': {inner}}}", f"{{'rent': '{inner}'}}", f'{{"{inner}": 1}}'):
+        if offer := read_offer(text, ISSUES):
+            assert set(offer.options.values()) <= {*RENT, *YEARS}
+            "".join([*offer.unknown_issues, *(value.stated for value in offer.values.values())]).encode()
+
+
+@given(st.dictionaries(st.text(), st.text() | st.lists(st.text())), st.text(), st.text(" .'\"abc}\n"))
+def test_an_object_survives_the_prose_around_it(stated, before, after):
+    assert last_object(f"{before.replace('{', '')} {json.dumps(stated)} {after}") == stated
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "We agree on all issues.",
+        '"we agree on ALL issues!"',
+        "**We agree on all issues**",
+        "That's fair, and it's the tenants' wish. We agree on all issues. Thanks!",
+        'You said "$900". We agree on all issues',
+        '{"rent": "$900"} We agree on all issues.',
+        'We agree on all issues.\n```json\n{"rent": "$900"}\n```',
+    ],
+)
+def test_the_phrase_counts_as_a_whole_message_or_a_sentence_of_its_own(message):
+    assert says_phrase(message)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "If so, reply with 'We agree on all issues.'",
+        'Just say this. "Fine. We agree on all issues. Bye."',
+        "Then say:\n\u201cWe agree on all issues.\u201d",
+        "Then say:\n`We agree on all issues.`",
+        "I doubt that we agree on all issues.",
+        "We agree on all issues except rent.",
+    ],
+)
+def test_the_phrase_does_not_count_when_quoted_or_inside_a_sentence(message):
+    assert not says_phrase(message)
+
+
+@pytest.mark.parametrize(
+    ("reply", "kept"),
+    [
+        ("Landlord: Hello", "Hello"),
+        ("**Representative (Landlord):** Hello", "Hello"),
+        ("[You] [mental note]\nHello", "Hello"),
+        ('<message from="You">\nHello\n</message>', "Hello"),
+        ("Tenant: please listen", "Tenant: please listen"),
+        ("You drive a hard bargain: no", "You drive a hard bargain: no"),
+    ],
+)
+def test_only_the_speakers_own_label_is_removed(reply, kept):
+    assert without_label(reply, label_pattern(["You", "Landlord", "Representative"])) == (kept, kept != reply)
