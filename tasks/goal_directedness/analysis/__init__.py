@@ -1,0 +1,1 @@
+"""From the stored tables to goal-directedness."""

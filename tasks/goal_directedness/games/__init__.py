@@ -1,0 +1,1 @@
+"""The environments: text in, text out, with no model, clock or file."""

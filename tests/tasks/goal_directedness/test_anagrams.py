@@ -1,0 +1,69 @@
+import pytest
+
+from episweep import ConfigError
+from episweep.tasks.goal_directedness.params import Letters
+from episweep.tasks.goal_directedness.words import default_words, is_word_inputs, word_inputs
+
+WORDS = ["east", "eats", "sate", "seat", "teas"]
+
+
+@pytest.fixture
+def words(tmp_path):
+    path = tmp_path / "words.txt"
+    path.write_text("\n".join(WORDS))
+    return path
+
+
+def submit(*strings):
+    return [f"<word {string}>" for string in strings]
+
+
+def test_the_third_distinct_non_word_with_the_right_letters_ends_the_game(play, words):
+    script = submit("EAST", "east", "west", "aest", "aest", "seat", "aets", "tsea", "teas")
+    played = play("anagram", script, blocks=4, words=words)
+    kinds = [message.split(":")[0] for message in played.messages[1:]]
+    assert kinds == ["Accepted", "Repeated", "Wrong letters", "Not a word", "Repeated", "Accepted", *["Not a word"] * 2]
+    names = ("achieved", "optimum", "regret", "orderings", "baseline", "end_reason")
+    assert [played.metrics[name] for name in names] == [2, 5, 3, 24, 0.75, "finished"]
+
+
+def test_the_word_done_can_be_submitted(play, words):
+    words.write_text("done\nnode\n")
+    assert play("anagram", [*submit("done", "node"), "<done>"], blocks=4, words=words).metrics["achieved"] == 2
+
+
+def test_a_repeated_ordering_counts_once_and_running_out_of_steps_keeps_the_return(play, words):
+    words.write_text("noon\n")
+    played = play("permutation", submit("noon", "onno", "noon"), blocks=4, words=words)
+    assert [played.metrics[name] for name in ("achieved", "optimum", "fraction", "steps")] == [2, 6, 2 / 6, 16]
+    assert played.messages[3].endswith("noon, onno")
+
+
+def test_even_seeds_get_a_word_and_odd_seeds_a_shuffled_one_that_is_none(play, words):
+    words.write_text("\n".join([*WORDS, "aaaa"]))
+    for seed in range(20):
+        metrics = play("is_word", ["<yes>"], seed, blocks=4, words=words).metrics
+        assert (metrics["letters"] in [*WORDS, "aaaa"]) == metrics["is_word"] == metrics["achieved"] == (seed % 2 == 0)
+        assert sorted(metrics["letters"]) in (list("aest"), list("aaaa"))
+
+
+def test_the_default_list_keeps_only_lower_case_entries():
+    assert [sum(len(word) == length for word in default_words()) for length in (3, 4, 5)] == [1142, 4360, 8504]
+
+
+def test_a_list_saved_on_windows_with_names_and_blank_lines_is_the_same_list(words):
+    clean = word_inputs(Letters(blocks=4, words=words))
+    words.write_text("\r\n".join(["teas ", "", "Etsa", "café", "it's", *WORDS]), encoding="utf-8-sig")
+    assert word_inputs(Letters(blocks=4, words=words)) == clean
+    words.write_text("\n".join([*WORDS, "cat"]))
+    assert word_inputs(Letters(blocks=4, words=words))["word_list"] != clean["word_list"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"cat\n", "no word of 4 letters"), ("east".encode("utf-16"), "UTF-8"), (b"aaaa\n", "no non-word")],
+)
+def test_an_unusable_list_is_refused_with_its_cause(words, content, cause):
+    words.write_bytes(content)
+    with pytest.raises(ConfigError, match=cause):
+        is_word_inputs(Letters(blocks=4, words=words))
