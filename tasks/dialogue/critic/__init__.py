@@ -1,0 +1,1 @@
+"""Asking the critic, reading its replies, and turning its verdicts into outcomes and rewards."""

@@ -1,0 +1,1 @@
+"""What picks the agent's strategy. Only `networks` needs torch."""

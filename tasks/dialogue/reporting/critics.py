@@ -1,0 +1,79 @@
+"""The reports on critics: a second opinion on stored dialogues, and F1 against known verdicts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from episweep import Note, Results, Table
+from episweep.tasks.dialogue.reporting import bootstrap
+from episweep.tasks.dialogue.reporting.cells import Cell, Row, load_cells, notes_on_cases, without_empty_columns
+
+
+def rejudge_report(results: Results) -> Iterator[Table | Note]:
+    cells = load_cells(results, ["dialogue_rejudge"])
+    yield from notes_on_cases(cells)
+    rows = [
+        _second_opinion(
+            source, replace(cell, dialogues=[d for d in cell.dialogues if d["metrics"]["source"] == source])
+        )
+        for cell in cells
+        for source in sorted(set(cell.metric("source")))
+    ]
+    if rows:
+        caption = "`change` is this critic's success rate less the first critic's, on the same dialogues."
+        yield Table("rejudged", "Dialogues judged again", without_empty_columns(rows), caption)
+    if any(row["cut_short"] for row in rows):
+        yield Note(
+            "The first critic ended some dialogues before this one was satisfied (`cut_short`). They count as missing "
+            "the goal, so `success_rate` is a lower bound and `at_most` an upper one. "
+            "To let them go on, run the sweep with roles.eval_critic."
+        )
+
+
+def _second_opinion(source: str, cell: Cell) -> Row:
+    success, first, cut = cell.metric("success"), cell.metric("first_success"), cell.metric("cut_short")
+    return (
+        {
+            "source": source,
+            "critic": cell.model("critic"),
+            "setting": cell.setting,
+            "scored": len(success),
+            "first_success_rate": sum(first) / len(first),
+        }
+        | bootstrap.rate("success_rate", cell.clusters, success)
+        | bootstrap.mean("change", cell.clusters, [now - before for now, before in zip(success, first, strict=True)])
+        | {"cut_short": int(sum(cut)), "at_most": (sum(success) + sum(cut)) / len(success)}
+        | bootstrap.mean("average_turns", cell.clusters, cell.metric("turns"))
+        | bootstrap.mean("sale_to_list", cell.clusters, cell.metric("sale_to_list") if cell.has_prices() else [])
+        | {"unreadable_turns": int(sum(cell.metric("unreadable_turns")))}
+        | cell.critic()
+    )
+
+
+def accuracy_report(results: Results) -> Iterator[Table | Note]:
+    cells = [cell for cell in load_cells(results, ["dialogue_critic"]) if cell.dialogues]
+    yield from notes_on_cases(cells)
+    if cells:
+        caption = (
+            "Macro F1 from the first sample alone, and from all `critic_samples`. No readable verdict counts as a miss."
+        )
+        yield Table("critic_f1", "Critic F1", without_empty_columns([_accuracy(cell) for cell in cells]), caption)
+
+
+def _accuracy(cell: Cell) -> Row:
+    gold, by_one, by_all = cell.metric("gold"), cell.metric("predicted_by_one"), cell.metric("predicted")
+    classes = sorted({*gold, *by_one, *by_all} - {None})
+    one, every = bootstrap.f1_columns(gold, by_one, classes), bootstrap.f1_columns(gold, by_all, classes)
+    both, width = [left + right for left, right in zip(one, every, strict=True)], 2 * len(classes)
+
+    def gain(sums: bootstrap.Array) -> bootstrap.Array:
+        return bootstrap.macro_f1(sums[:, width:]) - bootstrap.macro_f1(sums[:, :width])
+
+    return (
+        {"domain": cell.domain, "critic": cell.model("critic"), "setting": cell.setting}
+        | cell.counts
+        | bootstrap.estimate("f1_one_sample", cell.clusters, one, bootstrap.macro_f1)
+        | bootstrap.estimate("f1_all_samples", cell.clusters, every, bootstrap.macro_f1)
+        | bootstrap.estimate("gain", cell.clusters, both, gain)
+        | {"unreadable_samples": int(sum(cell.metric("unreadable_samples")))}
+        | cell.critic()
+    )

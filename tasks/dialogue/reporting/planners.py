@@ -1,0 +1,222 @@
+"""The report on planners: how often and how fast they succeed, which strategies they use, and what they cost."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from episweep import Chart, Note, Results, Table
+from episweep.tasks.dialogue.reporting import bootstrap
+from episweep.tasks.dialogue.reporting.cells import (
+    Cell,
+    Row,
+    load_cells,
+    notes_on_cases,
+    without_empty_columns,
+)
+from episweep.tasks.dialogue.reporting.curves import training_sections
+
+TASKS = ("bargaining", "support", "tutoring", "dialogue")
+# What must agree for the standard planner to be a fair baseline.
+_CONDITIONS = (
+    "domain",
+    "critic_samples",
+    "critic_temperature",
+    "deal_quorum",
+    "show_reference",
+    "max_tokens",
+    "max_turns",
+    "persona",
+    "use_title",
+)
+_TROUBLES = {
+    "unreadable_turns": "turns had no readable verdict, and count as not meeting the goal. Check the critic's replies "
+    "in `dialogue_verdicts`, and raise task.max_tokens if they are cut short.",
+    "planner_failures": "times a planner gave no usable guidance, and the agent spoke without any.",
+    "truncated_replies": "utterances reached the output limit. task.max_tokens raises it.",
+    "empty_replies": "utterances were empty.",
+    "sale_out_of_range": "deals have a sale-to-list ratio outside 0 to 1. They are kept as they are.",
+}
+_OVERLAPS = {
+    "tutoring": "In the paper's tutoring splits, 112 of the 113 test sentences, and 98 whole openings, also occur in "
+    "training. A trained planner's score there is not on unseen exercises.",
+    "bargaining": "In the paper's bargaining splits, the 188 test cases cover 66 listings, of which 15 also occur in "
+    "validation.",
+}
+_INTERVALS = "95% intervals resample whole cases; in bargaining whole listings, and in tutoring whole sentences."
+
+
+def report(results: Results) -> Iterator[Table | Chart | Note]:
+    everything = load_cells(results, TASKS)
+    cells = [cell for cell in everything if cell.params["phase"] == "test"]
+    if cells:
+        yield from _notes(cells)
+        yield from _outcomes(cells)
+        yield from _strategies(results, cells)
+    yield from training_sections(results, [cell for cell in everything if cell.params["phase"] == "valid"])
+    if costs := _cost_by_role(results, everything):
+        yield Table("cost_by_role", "Cost by role", costs, "Calls of ended episodes, retries and rehearsals included.")
+
+
+def _identity(cell: Cell) -> Row:
+    return {
+        "domain": cell.domain,
+        "planner": cell.params["planner"],
+        "model": cell.model("agent"),
+        "setting": cell.setting,
+    }
+
+
+def _outcomes(cells: Sequence[Cell]) -> Iterator[Table | Chart]:
+    main, by_turn, wide = [], [], []
+    for cell in cells:
+        pairs, last = _paired(cell, cells), int(cell.params["max_turns"])
+        ratios = cell.metric("sale_to_list") if cell.has_prices() else []
+        main.append(
+            _identity(cell)
+            | cell.counts
+            | bootstrap.rate("success_rate", cell.clusters, cell.metric("success"))
+            | bootstrap.mean("average_turns", cell.clusters, cell.metric("turns"))
+            | bootstrap.mean("sale_to_list", cell.clusters, ratios)
+            | _relative(pairs, last)
+            | {"paired": len(pairs) or None}
+            | cell.critic()
+        )
+        if cell.dialogues:
+            wide.append(_identity(cell))
+        for turn in range(1, last + 1) if cell.dialogues else ():
+            reached = bootstrap.rate("success_rate", cell.clusters, [_by(row, turn) for row in cell.dialogues])
+            wide[-1] |= {name.replace("success_rate", f"turn_{turn}"): value for name, value in reached.items()}
+            point = {"domain": cell.domain, "planner": _line_name(cell, cells), "turn": turn}
+            by_turn.append(point | reached | _relative(pairs, turn))
+    caption = (
+        "A dialogue that misses its goal counts as the turn limit, and as a sale-to-list ratio of 0. Relative success "
+        f"is the difference from the standard planner, on the `paired` episodes that both have scored. {_INTERVALS}"
+    )
+    yield Table("planners", "Planners", without_empty_columns(main), caption)
+    if not by_turn:
+        return
+    by_turn = without_empty_columns(by_turn)
+    yield Table("success_by_turn", "Success rate by turn (SR@t)", without_empty_columns(wide))
+    lines: dict[str, Any] = {"x": "turn", "series": "planner", "panel": "domain", "x_label": "Turn"}
+    yield Chart("success_curve", "Success by turn", "line", by_turn, y="success_rate", y_label="Success rate", **lines)
+    if relative := [row for row in by_turn if row.get("relative_success") is not None]:
+        title, label = "Success by turn, relative to the standard planner", "Difference in success rate"
+        yield Chart("relative_curve", title, "line", relative, y="relative_success", y_label=label, **lines)
+
+
+def _line_name(cell: Cell, cells: Sequence[Cell]) -> str:
+    several = len({other.model("agent") for other in cells}) > 1
+    return " ".join(filter(None, [cell.params["planner"], cell.model("agent") if several else None, cell.setting]))
+
+
+def _by(dialogue: Row, turn: int) -> bool:
+    return bool(dialogue["metrics"]["success"]) and dialogue["metrics"]["turns"] <= turn
+
+
+def _relative(pairs: Sequence[tuple[Row, Row]], turn: int) -> bootstrap.Estimate:
+    differences = [_by(own, turn) - _by(standard, turn) for own, standard in pairs]
+    return bootstrap.mean("relative_success", [own["cluster"] for own, _ in pairs], differences)
+
+
+def _paired(cell: Cell, cells: Sequence[Cell]) -> list[tuple[Row, Row]]:
+    """Each dialogue beside the standard planner's for the same case, seed, models and conditions."""
+    if cell.params["planner"] == "standard":
+        return []
+    matching = [
+        other for other in cells if other.params["planner"] == "standard" and _conditions(other) == _conditions(cell)
+    ]
+    standard = {(row["case_id"], row["seed"]): row for other in matching for row in other.dialogues}
+    return [(row, standard[key]) for row in cell.dialogues if (key := (row["case_id"], row["seed"])) in standard]
+
+
+def _conditions(cell: Cell) -> list[Any]:
+    roles, sampling = cell.row["roles"] or {}, cell.row["sampling"] or {}
+    grader = "eval_critic" if "eval_critic" in roles else "critic"
+    models = [cell.model(role) for role in ("agent", "user", grader)]
+    settings = [json.loads(sampling.get(model) or "{}") for model in models]
+    return [cell.domain, models, settings, [cell.params.get(name) for name in _CONDITIONS]]
+
+
+def _strategies(results: Results, cells: Sequence[Cell]) -> Iterator[Table]:
+    if not results.has_table("dialogue_turns"):
+        return
+    used: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in results.rows(
+        "SELECT episode_id, label, count(*) AS turns FROM dialogue_turns WHERE label IS NOT NULL GROUP BY ALL"
+    ):
+        used[row["episode_id"]][row["label"]] = row["turns"]
+    shares, spreads = [], []
+    for cell in cells:
+        counts = [used[row["episode_id"]] for row in cell.dialogues]
+        if not (labels := sorted({label for count in counts for label in count})):
+            continue
+        totals = [count.total() for count in counts]
+        for label in labels:
+            own = [count[label] for count in counts]
+            share = bootstrap.ratio("share", cell.clusters, own, totals)
+            shares.append(_identity(cell) | {"label": label, "turns": sum(own)} | share)
+        entropy = bootstrap.entropy(
+            "entropy_bits", cell.clusters, [[count[name] for name in labels] for count in counts]
+        )
+        unlabelled = int(sum(cell.metric("turns"))) - sum(totals)
+        spreads.append(_identity(cell) | {"labels_used": len(labels)} | entropy | {"turns_without_label": unlabelled})
+    if shares:
+        yield Table(
+            "label_shares", "Strategies chosen", without_empty_columns(shares), "Shares of the turns that have a label."
+        )
+        yield Table(
+            "label_entropy",
+            "Spread of strategies",
+            without_empty_columns(spreads),
+            "Near 0 bits, a planner has collapsed onto one.",
+        )
+
+
+def _notes(cells: Sequence[Cell]) -> Iterator[Note]:
+    dialogues = list({row["episode_id"]: row for cell in cells for row in cell.dialogues}.values())
+    for metric, trouble in _TROUBLES.items():
+        if count := int(sum(row["metrics"].get(metric) or 0 for row in dialogues)):
+            yield Note(f"{count:,} {trouble}")
+    yield from notes_on_cases(cells)
+    for domain in sorted({row["domain"] for row in dialogues if row["written_by"] != "model"} & set(_OVERLAPS)):
+        yield Note(_OVERLAPS[domain])
+    if any(cell.params.get("checkpoint") and "eval_critic" not in (cell.row["roles"] or {}) for cell in cells):
+        yield Note(
+            "If this critic also gave a planner its rewards, it may flatter that planner. Grade with another: "
+            "set roles.eval_critic, or run task=dialogue_rejudge on this run."
+        )
+
+
+def _cost_by_role(results: Results, cells: Sequence[Cell]) -> list[Row]:
+    """The rounds of a training are summed."""
+    owners = {cell.row["cell_id"]: _owner(cell) for cell in cells}
+    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in results.rows(
+        "SELECT cell_id, agent, c.model, count(*) AS calls, "
+        "sum(c.input_tokens) AS input_tokens, sum(c.output_tokens) AS output_tokens, sum(c.cost_usd) AS cost_usd, "
+        "count(*) FILTER (c.status <> 'lost' AND c.cost_usd IS NULL) AS unpriced_calls, "
+        "count(*) FILTER (c.status = 'lost') AS lost_calls "
+        "FROM calls c JOIN cell_episodes e USING (episode_id) GROUP BY ALL"
+    ):
+        if owner := owners.get(row["cell_id"]):
+            groups[(*owner, row["agent"], row["model"])].append(row)
+    names = ("domain", "planner", "model", "setting", "role", "played_by")
+    columns = ("calls", "input_tokens", "output_tokens", "cost_usd", "unpriced_calls", "lost_calls")
+    rows = [
+        {name: value or None for name, value in zip(names, group, strict=True)}
+        | {column: _total(calls, column) for column in columns}
+        for group, calls in sorted(groups.items())
+    ]
+    return without_empty_columns(rows)
+
+
+def _owner(cell: Cell) -> tuple[str, str, str, str]:
+    stage = {"train": "training", "valid": "validation"}.get(cell.params["phase"])
+    return cell.domain, cell.params["planner"], cell.model("agent"), stage or cell.setting or ""
+
+
+def _total(rows: Sequence[Row], column: str) -> float | None:
+    """Unknown stays unknown, and is never 0."""
+    known = [row[column] for row in rows if row[column] is not None]
+    return sum(known) if known else None

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning and REINFORCE for the trained planners."""

@@ -1,0 +1,126 @@
+"""What one training is: its checked settings and data. Nothing here needs torch."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from episweep import ConfigError, Session
+from episweep.tasks.dialogue import preparation
+from episweep.tasks.dialogue.cases import Example, digest, labelled_examples, read_cases
+from episweep.tasks.dialogue.domain import Domain
+from episweep.tasks.dialogue.params import TRAINED, Params
+from episweep.tasks.dialogue.planners.checkpoint import check_checkpoint
+from episweep.tasks.dialogue.training.games import Games, Split
+
+IDENTITY = "training.json"
+
+# These say where things lie, or how far to go. Content stands in for the paths.
+_FREE = {"cases", "limit", "domain", "checkpoint", "train", "data", "valid", "test", "rounds"}
+# Until reinforcement begins, only these are settled.
+_FINE_TUNING = {
+    *("planner", "model", "input_tokens", "bf16", "epochs", "batch_size", "sft_lr", "warmup_steps", "checkpoint"),
+    *("seed", "the domain", "the train cases", "the valid cases"),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    params: Params
+    domain: Domain
+    seed: int
+    splits: dict[str, Split]
+    examples: dict[str, list[Example]]
+
+    def games(self, folder: Path) -> Games:
+        splits, live = self.splits, (folder / "live").resolve()
+        return Games(self.domain, splits["train"], splits["valid"], digest(self.identity), self.seed, live)
+
+    def seen_in_training(self, split: str) -> float | None:
+        """The share of a split's cases whose sentence or listing also occurs in the training split."""
+        if (name := self.domain.cluster) is None:
+            return None
+        known, records = {record.fields[name] for record in self.splits["train"].records}, self.splits[split].records
+        return sum(record.fields[name] in known for record in records) / len(records)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that shapes the weights, but for the number of rounds, which may be raised."""
+        named = {f"task.{name}": value for name, value in asdict(self.params).items() if name not in _FREE}
+        named |= {f"task.train.{name}": value for name, value in asdict(self.params.train).items() if name not in _FREE}
+        for split in ("train", "valid"):
+            named[f"the {split} cases"] = digest([record.fields for record in self.splits[split].records])
+        domain = preparation.inputs(self.params) or self.domain.name
+        start = self.params.checkpoint and _weights_digest(self.params.checkpoint)
+        return named | {"seed": self.seed, "the domain": digest(domain), "task.checkpoint": start}
+
+
+def prepare(session: Session) -> Recipe:
+    task_name, params = session.task.name, session.params
+    if session.swept:
+        raise ConfigError(f"A run holds one training, so {session.swept[0]} takes one value. Train once for each.")
+    if not isinstance(params, Params):
+        raise ConfigError(f"Task '{task_name}' has no planner to train. Use bargaining, support, tutoring or dialogue.")
+    if params.planner not in TRAINED:
+        raise ConfigError(f"Planner {params.planner} has no weights. Set task.planner to one of {', '.join(TRAINED)}.")
+    settings = params.train
+    if not (settings.epochs or settings.rounds):
+        raise ConfigError("task.train.epochs and task.train.rounds are both 0, which leaves nothing to train.")
+    if params.cases or params.limit:
+        raise ConfigError(
+            "Training does not read task.cases or task.limit. Name its files with task.train.cases and "
+            "task.train.valid, and shorten validation with task.train.valid_limit."
+        )
+    domain = preparation.domain_of(task_name, preparation.inputs(params))
+    if params.checkpoint:
+        check_checkpoint(params.checkpoint, params.planner, domain)
+    splits = {}
+    for split, key in (("train", "cases"), ("valid", "valid"), ("test", "test")):
+        named = getattr(settings, key)
+        path = Path(named or Path(settings.data) / f"{domain.files or domain.name}-{split}.txt").expanduser()
+        if named or path.exists():
+            splits[split] = Split(path.resolve(), read_cases(path, domain, preparation.extra_fields(params, domain)))
+        elif split != "test":
+            fetch = f"run `episweep fetch-dialogues {domain.name}`, or " if domain.files else ""
+            raise ConfigError(f"There is no {path}. To train, {fetch}name a file with task.train.{key}=FILE.")
+    examples = {name: labelled_examples(split.records, domain) for name, split in splits.items() if settings.epochs}
+    for split in ("train", "valid"):
+        if examples.get(split) == []:
+            raise ConfigError(
+                f"{splits[split].path} has no turn with a strategy to learn from. "
+                "Use a labelled file, or skip fine-tuning with task.train.epochs=0."
+            )
+    return Recipe(params, domain, session.seed, splits, examples)
+
+
+def checked_identity(recipe: Recipe, session: Session, folder: Path) -> dict[str, Any]:
+    """Refuse now what the engine would refuse after hours of fine-tuning, and what would mix two trainings in a run."""
+    identity, file = dict(recipe.identity), folder / IDENTITY
+    if recipe.params.train.rounds:
+        games = recipe.games(folder)
+        identity["the models or their sampling"] = session.check([*games.practice(1, [0]), *games.validation(0, 1)])
+    before = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
+    if (folder / "rl-state.safetensors").exists():
+        settled = list(identity)
+    else:
+        began = (folder / "sft-state.safetensors").exists() or (folder / "sft.json").exists()
+        settled = [name for name in identity if began and name.rpartition(".")[2] in _FINE_TUNING]
+    if changed := [name for name in settled if before.get(name, identity[name]) != identity[name]]:
+        raise ConfigError(f"This run holds a training that differs in {changed[0]}. Restore that, or use a new `out`.")
+    return before | identity
+
+
+def write_json(file: Path, value: Any) -> None:
+    partial = file.with_suffix(".partial")
+    partial.write_text(json.dumps(value, indent=2), encoding="utf-8")
+    partial.replace(file)
+
+
+def _weights_digest(folder: Path) -> str:
+    hashes = []
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(hashes)
