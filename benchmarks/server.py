@@ -1,0 +1,114 @@
+"""A model provider on loopback that costs far less CPU than any client, so that the client is what gets measured.
+
+    python benchmarks/server.py [--latency SECONDS]
+
+It prints its address, and ends when its standard input closes. It answers OpenAI's chat completions and Anthropic's
+messages with 60 fresh words, and `GET /ledger` with its totals. A token is four bytes.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import resource
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pydoc_data.topics import topics
+
+import uvloop
+
+# English at its natural frequencies, from Python's reference manual. Drawn one by one, it compresses worse than prose.
+WORDS = re.findall(r"\b[A-Za-z]+\b[,.]?", " ".join(topics.values()))
+OUTPUT_TOKENS = 80
+_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+_OPENAI = (
+    b'{"id":"chatcmpl-%(serial)d","object":"chat.completion","created":1,"model":"m-0001","choices":[{"index":0,'
+    b'"message":{"role":"assistant","content":"%(text)b"},"finish_reason":"stop"}],'
+    b'"usage":{"prompt_tokens":%(input)d,"completion_tokens":%(output)d,"total_tokens":%(total)d}}'
+)
+_ANTHROPIC = (
+    b'{"id":"msg_%(serial)d","type":"message","role":"assistant","model":"m-0001",'
+    b'"content":[{"type":"text","text":"%(text)b"}],"stop_reason":"end_turn","stop_sequence":null,'
+    b'"usage":{"input_tokens":%(input)d,"output_tokens":%(output)d}}'
+)
+
+
+def fresh_reply() -> str:
+    return " ".join(random.choices(WORDS, k=60))
+
+
+@dataclass
+class Ledger:
+    calls: int = 0
+    request_bytes: int = 0
+    in_flight: int = 0
+    peak_in_flight: int = 0
+    first_at: float | None = None
+
+
+class Connection(asyncio.Protocol):
+    """Just enough HTTP/1.1 for the clients here: requests with a stated length, one after another."""
+
+    def __init__(self, ledger: Ledger, latency: float) -> None:
+        self._ledger, self._latency, self._unread = ledger, latency, b""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._unread += data
+        head, is_whole, body = self._unread.partition(b"\r\n\r\n")
+        length = _LENGTH.search(head)
+        if not is_whole or (length and len(body) < int(length[1])):
+            return
+        self._unread = b""
+        if head.startswith(b"GET /ledger"):
+            self._write(json.dumps(asdict(self._ledger)).encode())
+        else:
+            self._serve(_ANTHROPIC if head.startswith(b"POST /v1/messages") else _OPENAI, len(body))
+
+    def _serve(self, shape: bytes, size: int) -> None:
+        ledger = self._ledger
+        ledger.calls += 1
+        ledger.request_bytes += size
+        ledger.in_flight += 1
+        ledger.peak_in_flight = max(ledger.peak_in_flight, ledger.in_flight)
+        ledger.first_at = ledger.first_at or time.time()
+        usage = {b"input": size // 4, b"output": OUTPUT_TOKENS, b"total": size // 4 + OUTPUT_TOKENS}
+        reply = shape % {b"serial": ledger.calls, b"text": fresh_reply().encode(), **usage}
+        if self._latency:
+            asyncio.get_running_loop().call_later(self._latency, self._answer, reply)
+        else:
+            self._answer(reply)
+
+    def _answer(self, reply: bytes) -> None:
+        self._ledger.in_flight -= 1
+        self._write(reply)
+
+    def _write(self, body: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(_HEAD % len(body) + body)
+
+
+async def serve(latency: float) -> None:
+    ledger, loop = Ledger(), asyncio.get_running_loop()
+    server = await loop.create_server(lambda: Connection(ledger, latency), "127.0.0.1", 0, backlog=16384)
+    print(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--latency", type=float, default=0, help="seconds that a reply takes")
+    latency = parser.parse_args().latency
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else 10_240, hard))
+    random.seed(0)
+    uvloop.run(serve(latency))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The benchmarks reach into the engine, so they break silently unless something runs them. No speed is judged here."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+pytestmark = pytest.mark.slow
+
+
+def table(program, *arguments):
+    """The printed rows, by their first cell."""
+    done = subprocess.run([sys.executable, BENCHMARKS / program, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {name: cells for name, *cells in (re.split(r"  +", line) for line in done.stdout.splitlines())}
+
+
+def test_episweep_and_the_bare_loop_send_the_same_dialogue():
+    rows = table("speed.py", "--episodes=600", "--only", "bare", "episweep", f"--peers={sys.executable}")
+    assert rows["Episweep"][:2] == rows["bare aiohttp loop"][:2]
+    assert rows["Episweep"][0] == "12,000"
+
+
+def test_stand_in_workers_leave_a_run_that_real_ones_can_finish():
+    rows = table("scale.py", "--size=0.002", "--only", "coordinator", "resume")
+    assert rows["Calls recorded and priced"] == ["2,000", "exactly 2,000", "met"]
+    assert rows["Calls made"] == ["4", "exactly 4", "met"]
+    assert rows["Episodes in it"] == ["2,000", "exactly 2,000", "met"]
+
+
+def test_the_crash_benchmark_loses_calls_and_accounts_for_them():
+    rows = table("crash.py", "--episodes=20", "--kills=3")
+    assert int(rows["In flight at the kills: marked lost"][0]) > 0
+    assert {cells[2] for cells in rows.values() if len(cells) == 3} - {"---"} == {"met"}
+
+
+def test_the_quota_benchmark_provokes_refusals_when_no_quota_is_known():
+    rows = table("quota.py", "--seconds=5", "--only", "bare-429")
+    assert float(rows["Bare 429s: requests refused"][0].removesuffix("%")) > 0
