@@ -43,6 +43,7 @@ def report(results: Results) -> Iterable[Table | Chart | Note]:
 def study(most_steps: int, **declarations: Any) -> Callable[[Callable[[P, Episode], Awaitable[Metrics]]], Task[P]]:
     """Declare one of the study's tasks. `most_steps` is its step limit at the largest size."""
     return task(
+        version=prompts.VERSION,
         roles=[ROLE],
         baselines=BASELINES,
         report=report,

@@ -1,7 +1,10 @@
-"""What the model is told before it acts. Raise the tasks' version when any of this changes."""
+"""What the model is told before it acts. Raise `VERSION` when any of this changes."""
 
 from functools import cache
 from importlib.resources import files
+
+# One for all of the study's tasks, since a composite task is judged by the records of its subtasks.
+VERSION = 1
 
 SYSTEM = (
     "You are an agent with a task in an interactive environment. You and the environment take turns. "

@@ -81,6 +81,6 @@ def _about_play(cells: Sequence[Cell], labels: Labels) -> Iterator[Note]:
         yield Note(f"In the tree of thoughts, {names} sometimes named no candidate, and so got the first.")
     if names := _listing(labels.name(cell.condition) for cell in cells if len(cell.cell_ids) > 1):
         yield Note(
-            f"Cells with equal names and settings are pooled for {names}. If the task's version changed between "
-            "launches, run each version into a folder of its own."
+            f"Cells with equal names and settings are pooled for {names}. If one name stood for different "
+            "models, give each a name of its own in `models`."
         )

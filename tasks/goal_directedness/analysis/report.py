@@ -47,12 +47,17 @@ def read_method(options: Mapping[str, str]) -> Method:
 
 def sections(results: Results) -> Iterator[Table | Chart | Note]:
     method = read_method(results.options)
-    cells = read_cells(results)
+    cells, outdated = read_cells(results)
     labels = Labels(cells)
     capabilities = Capabilities(cells, neutral=method.capabilities == "neutral")
     composites = by_condition(cell for cell in cells if cell.condition.task in SUBTASKS)
     findings = [find(sizes, capabilities, method) for sizes in composites.values()]
 
+    if outdated:
+        yield Note(
+            f"Episodes of an older version of the study ({outdated:,} here) count in no figure, because its prompts "
+            "or rules differ. `episweep resume` plays any that the current version still lacks."
+        )
     yield from missing_records(results, findings)
     yield from cautions(cells, findings, labels, method)
     parts = [

@@ -3,6 +3,7 @@
 import json
 import shlex
 from contextlib import closing
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import pytest
@@ -11,7 +12,7 @@ from click.testing import CliRunner
 import episweep
 from episweep import Chart, ConfigError, Note, Results
 from episweep.cli.report import report as report_command
-from episweep.tasks.goal_directedness import TASKS
+from episweep.tasks.goal_directedness import TASKS, episodes, prompts
 from episweep.tasks.goal_directedness.analysis.capabilities import SUBTASKS
 from episweep.tasks.goal_directedness.episodes import report, transcript
 from support.server import Canned, Server
@@ -169,6 +170,50 @@ def test_two_models_under_one_name_are_kept_apart(lab):
         (f"served=scripted/{name}", 2) for name in ("flawed", "random")
     ]
     assert None not in [row["gd"] for row in rows]
+
+
+@pytest.fixture
+def upgrade(monkeypatch):
+    """Act as a later release, whose tasks have version 2."""
+
+    def upgrade():
+        monkeypatch.setattr(prompts, "VERSION", 2)
+        for name in TASKS:
+            monkeypatch.setattr(episodes, name, replace(getattr(episodes, name), version=2))
+
+    return upgrade
+
+
+@pytest.mark.parametrize("later", [[PAIR], [PAIR, "task.blocks=4"], ["task=highest_tower"]])
+def test_an_older_version_lends_no_episode_size_or_record(lab, upgrade, later):
+    lab.run(PAIR, *QUICK)
+    upgrade()
+    lab.run(*later, *QUICK)
+    mixed = Report(lab)
+    assert "older version of the study (8 here)" in mixed.notes
+    lab.out = lab.folder / "fresh"
+    lab.run(*later, *QUICK)
+    fresh = Report(lab)
+    assert (mixed.gd, mixed.rows("regret")) == (fresh.gd, fresh.rows("regret"))
+    assert mixed.gd[0]["episodes"] == 4 and "older version" not in fresh.notes
+
+
+def test_an_older_run_keeps_its_report_until_resume_plays_it_anew(lab, upgrade):
+    lab.run(PAIR, *QUICK)
+    before = Report(lab).sections
+    upgrade()
+    assert Report(lab).sections == before
+    lab.resume()
+    assert [row["episodes"] for row in Report(lab).gd] == [4]
+
+
+def test_episodes_that_an_older_version_never_played_are_not_pending(lab, upgrade):
+    with Server() as server:
+        lab.run(PAIR, "model=openai/m", "sampling.max_tokens=10", "seed=0,1", "budget.usd=0", *server.overrides())
+        before = Report(lab).sections
+        upgrade()
+        lab.resume()
+    assert Report(lab).sections == before
 
 
 def test_an_edited_word_list_is_another_setting(lab):
