@@ -12,7 +12,7 @@ from math import ceil, inf, sqrt
 import numpy as np
 from numpy.typing import NDArray
 
-from episweep.reports.intervals import Interval, Moments, mean_interval, rate_interval
+from episweep.intervals import Interval, Moments, mean_interval, rate_interval
 
 MINIMUM = 30
 # A rate has known ends. Any other score may hide a rare, far outcome: one of 1 in 20 shows by then 98% of the time.

@@ -6,7 +6,7 @@ from typing import Any
 
 from episweep.authoring.report import Chart, Results, Row, Table
 from episweep.errors import unknown
-from episweep.reports.intervals import mean_interval, moments, rate_interval
+from episweep.intervals import mean_interval, moments, rate_interval
 from episweep.reports.schema import Field, numeric_metrics
 from episweep.reports.values import column_names
 
@@ -51,7 +51,10 @@ def counts_table(cells: Sequence[Row]) -> Table:
         for name in COUNTS:
             total[name] += cell[name]
     rows = [{"task": task, "model": model, **total} for (task, model), total in sorted(totals.items())]
-    return Table("counts", "Episodes by model", rows)
+    models = {model for _, model in totals}
+    shared = any(other != cell["model"] and other in models for cell in cells for other in cell["roles"].values())
+    note = "An episode that several models play counts once, under its `model`." if shared else ""
+    return Table("counts", "Episodes by model", rows, note)
 
 
 def stopped_table(cells: Sequence[Row]) -> Table:

@@ -8,8 +8,8 @@ from typing import Any
 
 from episweep.authoring.report import Note, Results, Section, Table
 from episweep.errors import ConfigError, unknown
+from episweep.intervals import mean_interval, moments, rate_difference_interval
 from episweep.reports.cells import natural, unpivot
-from episweep.reports.intervals import mean_interval, moments, rate_difference_interval
 from episweep.reports.schema import Field, numeric_metrics
 from episweep.reports.values import exact, plural
 

@@ -157,3 +157,9 @@ def test_cases_that_share_a_seeds_luck_do_not_pass_for_independent(tmp_path):
     report = as_json("report", play(tmp_path, lucky, "model=scripted/echo", "seed=range(5)"))
     (points,) = (row for row in rows_of(report, "metrics") if row["metric"] == "points")
     assert points["n"] == 30 and points["mean_high"] - points["mean_low"] > 0.3
+
+
+def test_counts_by_model_say_so_when_an_episode_has_several(lab, quiz):
+    lab.run("task=negotiation", "task.play=cross", "task.max_rounds=1", "model=scripted/conceder,scripted/hardliner")
+    assert "counts once" in as_json("report", lab.out)["tables"]["counts"]["caption"]
+    assert not as_json("report", quiz)["tables"]["counts"]["caption"]

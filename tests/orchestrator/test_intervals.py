@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from episweep import Results
-from episweep.reports.intervals import mean_interval, moments, rate_difference_interval, rate_interval
+from episweep.intervals import mean_interval, moments, rate_difference_interval, rate_interval
 
 
 def reduced(samples, clusters=None, seeds=None):
