@@ -106,8 +106,11 @@ def coordinator(folder: Path, episodes: int) -> Iterator[Figure]:
     yield Figure("Calls recorded and priced", calls, target=("exactly", 20 * episodes))
     yield Figure("Calls for each exchange with a worker", calls / spent["exchanges"])
     yield Figure("Calls a second, with the stand-in workers' time", calls / spent["seconds"])
-    yield Figure("Calls a second, without it", calls / (spent["seconds"] - stand_ins), target=("at least", 20_000))
-    yield Figure("CPU per call, compaction included", 1e6 * (spent["cpu"] - stand_ins) / calls, "{:,.1f} µs")
+    # Compaction goes on while the stand-ins work, so their time cannot be taken off its own.
+    seconds = max(spent["seconds"] - stand_ins, spent["compaction_cpu"])
+    yield Figure("Calls a second, without it", calls / seconds, target=("at least", 20_000))
+    yield Figure("The coordinator's CPU per call", 1e6 * (spent["cpu"] - stand_ins) / calls, "{:,.1f} µs")
+    yield Figure("The compacting process's CPU per call", 1e6 * spent["compaction_cpu"] / calls, "{:,.1f} µs")
 
 
 # Each measure, and its episodes at full size. Its title is that number and its docstring.

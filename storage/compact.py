@@ -27,6 +27,16 @@ _GROUP_ROWS = 100_000
 LEDGERS = ("calls", "steps")
 
 
+def catch_up(folder: Path, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
+    """Compact if there is anything to, and leave no file but the manifest's and the later journals."""
+    sweep_up(folder, manifest := files.read_manifest(folder))
+    if files.journals(folder, manifest) or not manifest.files:
+        try:
+            compact(folder, manifest, before, cells, everything)
+        finally:
+            sweep_up(folder, files.read_manifest(folder))
+
+
 def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell], everything: bool) -> Manifest:
     """Fold the journals numbered below `before`.
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from math import ceil
 from zlib import crc32
 
 import pyarrow as pa
@@ -11,16 +12,27 @@ from episweep.storage.journal import Segment, decode, encode
 from episweep.storage.records import Record
 
 _PART_BYTES = 12 << 20
+# A journal of up to this many parts is sorted in memory, which is a third quicker. The sidecar raises it.
+MOST_HELD = 3
 
 
 def by_episode(segments: Sequence[Segment]) -> Iterator[dict[str, list[Record]]]:
-    """The records of each episode, in parts of about `_PART_BYTES`. A journal of a few parts is quicker whole."""
+    """The records of each episode, in portions of at most about three times `_PART_BYTES`."""
     count = sum(segment.size for segment in segments) // _PART_BYTES + 1
-    for frames in _dealt(segments, count) if count > 3 else [chain.from_iterable(segments)]:
-        groups: dict[str, list[Record]] = defaultdict(list)
-        for record in chain.from_iterable(frames):
-            groups[record.episode].append(record)
-        yield groups
+    if count > MOST_HELD:
+        yield from map(_grouped, _dealt(segments, count))
+        return
+    groups, portions = _grouped(chain.from_iterable(segments)), ceil(count / 3)
+    ids = sorted(groups)
+    for at in range(portions):
+        yield {id: groups.pop(id) for id in ids[at * len(ids) // portions : (at + 1) * len(ids) // portions]}
+
+
+def _grouped(frames: Iterable[list[Record]]) -> dict[str, list[Record]]:
+    groups: dict[str, list[Record]] = defaultdict(list)
+    for record in chain.from_iterable(frames):
+        groups[record.episode].append(record)
+    return groups
 
 
 def _dealt(segments: Sequence[Segment], count: int) -> Iterator[Iterable[list[Record]]]:

@@ -14,6 +14,7 @@ from episweep.storage import folder as files
 from episweep.storage.folder import Manifest, StoreError
 from episweep.storage.journal import Journal
 from episweep.storage.records import Record
+from episweep.storage.sidecar import Sidecar
 
 COMPACT_BYTES = 16 << 20
 # Given back when the disk fills, so that the calls then in flight can still be recorded.
@@ -32,6 +33,7 @@ class Store:
         self.failure: BaseException | None = None
         self._broken = False
         self._journal: Journal | None = None
+        self._sidecar: Sidecar | None = None
         self._synced = 0
         self._lock = _lock(folder)
         self._syncer, self._compactor = ThreadPoolExecutor(1, "journal"), ThreadPoolExecutor(1, "compaction")
@@ -40,15 +42,15 @@ class Store:
         try:
             if not files.is_run(folder):
                 files.write(folder / "manifest.json", msgspec.json.encode(Manifest()))
-            self._manifest = files.read_manifest(folder)
+            manifest = files.read_manifest(folder)
             self.plan = files.read_plan(folder)
             (folder / "journal").mkdir(exist_ok=True)
             numbers = [int(path.stem) + 1 for path in folder.glob(f"journal/{files.SERIAL}.log")]
-            self._next = max([self._manifest.first_journal, *numbers])
+            self._next = max([manifest.first_journal, *numbers])
             self._limit = COMPACT_BYTES
             self._ballast = folder / "journal" / "ballast"
             self._ballast.unlink(missing_ok=True)
-            self._fresh = not self._manifest.files and not numbers
+            self._fresh = not manifest.files and not numbers
             if not self._fresh:
                 self.settle()
         except BaseException:
@@ -64,6 +66,10 @@ class Store:
     def is_behind(self) -> bool:
         """Whether the journal grows faster than it is compacted. Unchecked, that would slow every query and resume."""
         return self._journal is not None and self._journal.size >= 2 * self._limit
+
+    def compact_apart(self) -> None:
+        """Compact in another process from now on. That costs its memory, and leaves this one free for calls."""
+        self._sidecar = self._sidecar or Sidecar(self.folder, self._lock)
 
     def save_plan(self) -> None:
         files.write(self.folder / "plan.json", msgspec.json.encode(self.plan))
@@ -120,17 +126,12 @@ class Store:
             self._syncer.submit(journal.close)
 
     def _compact(self, before: int, everything: bool) -> None:
-        from episweep.storage.compact import compact, sweep_up
+        if everything or not (self._sidecar and self._sidecar.compact(before)):
+            from episweep.storage.compact import catch_up
 
-        try:
-            sweep_up(self.folder, self._manifest)
-            if files.journals(self.folder, self._manifest) or not self._manifest.files:
-                compact(self.folder, self._manifest, before, self.plan.cells, everything)
-        finally:
-            self._manifest = files.read_manifest(self.folder)
-            sweep_up(self.folder, self._manifest)
+            catch_up(self.folder, before, self.plan.cells, everything)
         # Wait for as much again as is carried, or many long episodes would be copied over and over.
-        carried = self._manifest.carried
+        carried = files.read_manifest(self.folder).carried
         self._limit = max(COMPACT_BYTES, 2 * (self.folder / carried).stat().st_size if carried else 0)
 
     def settle(self) -> None:
@@ -152,6 +153,8 @@ class Store:
     def _release(self) -> None:
         self._syncer.shutdown()
         self._compactor.shutdown()
+        if self._sidecar:
+            self._sidecar.close()
         _locks.discard(self._lock)
         os.close(self._lock)
 

@@ -19,6 +19,7 @@ from episweep.sweep.project import Project
 from episweep.sweep.schema import Engine
 from episweep.worker.actor import Actor, build
 from episweep.worker.protocol import Outfit
+from episweep.worker.worker import tune_process
 
 _LOOK_EVERY = 1.0
 # Seconds for which to wait for nodes that fit, at the start; and for any worker at all, later.
@@ -38,6 +39,8 @@ class RayCrew:
         self._stillbirths: Counter[str] = Counter()
         self._unfit: dict[str, ConfigError] = {}
         self._failure: BaseException | None = None
+        tune_process()
+        coordinator.store.compact_apart()
 
     async def _blocking(self, work: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -70,7 +70,9 @@ def test_compaction_during_play_keeps_every_prompt_and_row_once(tmp_path, monkey
     assert len(list(tmp_path.glob("calls/*"))) < 8
 
 
-def test_a_long_journal_is_read_once_and_gives_each_episode_whole(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("held", "most"), [(3, 15), (100, 30)])
+def test_a_long_journal_is_read_once_and_gives_each_episode_whole(tmp_path, monkeypatch, held, most):
+    monkeypatch.setattr(regroup, "MOST_HELD", held)
     monkeypatch.setattr(regroup, "_PART_BYTES", 1000)
     with closing(Journal(tmp_path / "log")) as journal:
         journal.append([began(99)])
@@ -80,7 +82,7 @@ def test_a_long_journal_is_read_once_and_gives_each_episode_whole(tmp_path, monk
         parts = regroup.by_episode([segment])
         first = next(parts)
     sizes = [[len(records) for records in part.values()] for part in [first, *parts]]
-    assert max(map(len, sizes)) < 15
+    assert max(map(len, sizes)) < most
     assert sorted(size for part in sizes for size in part) == [5] * 50 + [151]
 
 

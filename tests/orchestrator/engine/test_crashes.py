@@ -18,6 +18,8 @@ from support.server import Canned, Server
 ENDINGS = "SELECT seed, metrics.last FROM episodes ORDER BY seed"
 # Compact all the time, so that kills meet it.
 RESTLESS = "import episweep.storage.store as s, episweep.cli as c; s.COMPACT_BYTES = 20_000; c.program()"
+# The same in a child process, as on Ray.
+APART = "import episweep.storage.store as s; t = s.Store.tend; s.Store.tend = lambda x: (x.compact_apart(), t(x)); "
 
 
 def sweep(lab, server, seeds=20, *more):
@@ -36,19 +38,26 @@ def check_ledger(lab, server, episodes, turns=4):
     return lost
 
 
-@pytest.mark.parametrize("kills", [4, pytest.param(30, marks=pytest.mark.slow)])
-def test_kills_at_any_moment_cost_only_the_calls_in_flight(lab, kills):
-    rng, episodes = random.Random(kills), 30 * kills
+@pytest.mark.parametrize(
+    ("kills", "calls", "script"),
+    [
+        pytest.param(4, 120, RESTLESS, id="few"),
+        pytest.param(30, 120, RESTLESS, id="many", marks=pytest.mark.slow),
+        pytest.param(9, 2000, APART + RESTLESS, id="sidecar", marks=pytest.mark.slow),
+    ],
+)
+def test_kills_at_any_moment_cost_only_the_calls_in_flight(lab, kills, calls, script):
+    rng, episodes = random.Random(kills), kills * calls // 4
     with Server(latency=0.005, jitter=0.9, replies="deterministic") as server:
         settings = sweep(lab, server, episodes, "concurrency=10", "sampling.max_tokens=50", "api.rpm=1e6")
         for kill in range(kills):
             command = ["resume", str(lab.out)] if server.ledger()["billed"] else ["run", *settings]
-            driver = subprocess.Popen([sys.executable, "-c", RESTLESS, *command], stderr=subprocess.DEVNULL)
+            driver = subprocess.Popen([sys.executable, "-c", script, *command], stderr=subprocess.DEVNULL)
             try:
                 if kill % 3 == 2:
                     time.sleep(rng.uniform(0, 1.2))
                 else:
-                    server.wait_for("billed", min(server.ledger()["billed"] + rng.randint(1, 120), 4 * episodes))
+                    server.wait_for("billed", min(server.ledger()["billed"] + rng.randint(1, calls), 4 * episodes))
             finally:
                 driver.kill()
                 driver.wait()
