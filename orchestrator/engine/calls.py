@@ -153,11 +153,11 @@ class Calls:
         self.in_flight -= 1
         tools = msgspec.json.encode(answer.tool_calls).decode() if answer.tool_calls else None
         record = Answered(
-            *(asked.episode, asked.serial, status, cause, answer.error, answer.http_status),
-            *(answer.text, answer.reasoning, tools, answer.finish_reason, answer.served_model, answer.fingerprint),
-            *(answer.input_tokens, answer.output_tokens, answer.cache_read_tokens, answer.cache_write_tokens),
-            *(answer.reasoning_tokens, cost, saved, latency),
-        )
+            asked.episode, asked.serial, status, cause, answer.error, answer.http_status,
+            answer.text, answer.reasoning, tools, answer.finish_reason, answer.served_model, answer.fingerprint,
+            answer.input_tokens, answer.output_tokens, answer.cache_read_tokens, answer.cache_write_tokens,
+            answer.reasoning_tokens, cost, saved, latency,
+        )  # fmt: skip
         self._coordinator.records.append(record)
         if cost is not None and bound is not None and cost > bound and self._purse.cap < math.inf:
             self._coordinator.notices.overcharged(route, cost, bound)
@@ -165,13 +165,8 @@ class Calls:
 
     def conclude(self, call: Call, answer: Answer, now: float, rest: float = 0.0) -> None:
         """Act on an answer that is booked."""
-        coordinator, play, route, cause, serial = (
-            self._coordinator,
-            call.play,
-            call.route,
-            answer.cause,
-            call.asked.serial,
-        )
+        coordinator, play, route = self._coordinator, call.play, call.route
+        cause, serial = answer.cause, call.asked.serial
         if cause is None or cause in FINAL:
             route.served_at = now
             route.failing.clear()

@@ -22,9 +22,13 @@ class Meter:
         self._debt = self._credit = self._at = 0.0
 
     def wait(self, amount: float, now: float) -> float:
+        """Not above 0 if the amount may go. Every call passes here, and `min` and `max` would double its time."""
         rate = self.rate
-        self._debt, self._at = max(0.0, self._debt - (now - self._at) * rate), now
-        return (self._debt - max(0.0, min(rate / 4, rate / 2 - amount))) / rate
+        debt = self._debt - (now - self._at) * rate
+        self._debt = debt = debt if debt > 0.0 else 0.0
+        self._at, quarter = now, rate / 4
+        burst = quarter if amount <= quarter else rate / 2 - amount
+        return (debt - burst if burst > 0.0 else debt) / rate
 
     def take(self, amount: float) -> None:
         self._debt += amount
@@ -36,10 +40,12 @@ class Meter:
         """
         if is_last:
             self._debt = max(0.0, self._debt + excess)
-            return
-        self._credit = min(self._credit - excess, max(2 * self.rate, -4 * excess))
-        if self._credit < 0:
-            self._debt, self._credit = self._debt - self._credit, 0.0
+        elif (credit := self._credit - excess) < 0:
+            self._debt, self._credit = self._debt - credit, 0.0
+        elif credit <= 2 * self.rate:
+            self._credit = credit
+        else:
+            self._credit = min(credit, max(2 * self.rate, -4 * excess))
 
     def fill(self, now: float) -> None:
         self._debt, self._at = self.rate / 4, now
@@ -97,12 +103,14 @@ class Quota:
             pacer.rate = pace.rate
             wait = pacer.wait(1, now)
         for unit, meter in self._meters.items():
-            wait = max(wait, meter.wait(charge[unit], now))
+            if (longer := meter.wait(charge[unit], now)) > wait:
+                wait = longer
         if wait > 0:
             return wait
         for unit, meter in self._meters.items():
             meter.take(charge[unit])
-        pacer.take(is_paced)
+        if is_paced:
+            pacer.take(1)
         pace.admitted(now)
         self.in_flight += 1
         return 0.0

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from msgspec import Struct
@@ -23,7 +24,7 @@ _ANTHROPIC_CACHE = {"cache_read": 0.1, "cache_write": 1.25, "cache_write_1h": 2.
 _BATCH = "batches"
 
 
-class Rates(Struct, frozen=True):
+class Rates(Struct, frozen=True, dict=True):
     """USD per million tokens, for a call with more than `above` input tokens."""
 
     input: float
@@ -33,6 +34,11 @@ class Rates(Struct, frozen=True):
     cache_write_1h: float
     reasoning: float
     above: int = 0
+
+    @cached_property
+    def dearest(self) -> tuple[float, float]:
+        """The highest rates for a token of input and for one of output."""
+        return max(self.input, self.cache_read, self.cache_write, self.cache_write_1h), max(self.output, self.reasoning)
 
     def of_input(self, answer: Answer, tokens: int) -> float:
         read, written, kept = answer.cache_read_tokens, answer.cache_write_tokens, answer.cache_write_1h_tokens
@@ -76,15 +82,10 @@ class Price(Struct, frozen=True):
 
     def bound(self, input_tokens: int, output_tokens: int, batch: bool = False, tier: str | None = None) -> float:
         """The most that a call within these sizes can cost. `tier` is the request's `service_tier`."""
-        if tier and not batch:  # the provider may serve it at the standard tier instead, which can be dearer
-            standard = _dearest(self._rates(input_tokens, None), input_tokens, output_tokens)
-            return max(standard, _dearest(self._rates(input_tokens, tier), input_tokens, output_tokens))
-        return _dearest(self._rates(input_tokens, _BATCH if batch else None), input_tokens, output_tokens)
-
-
-def _dearest(rates: Rates, input_tokens: int, output_tokens: int) -> float:
-    per_input = max(rates.input, rates.cache_read, rates.cache_write, rates.cache_write_1h)
-    return (input_tokens * per_input + output_tokens * max(rates.output, rates.reasoning)) / 1e6
+        per_input, per_output = self._rates(input_tokens, _BATCH if batch else tier).dearest
+        most = (input_tokens * per_input + output_tokens * per_output) / 1e6
+        # The provider may serve it at the standard tier instead, which can be dearer.
+        return max(most, self.bound(input_tokens, output_tokens)) if tier and not batch else most
 
 
 def price_of(model: str, own: Mapping[str, float]) -> Price | None:
