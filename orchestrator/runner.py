@@ -113,8 +113,11 @@ class Runner:
             routes = self._driver.routes if self._driver else Routes()
             batch, outfit, tracks = prepare(project, cells, history, routes, offline)
             store = self.save(config)
+            if (old := self._driver) and old.engine != project.operation.engine:
+                self._driver = None
+                old.close()
             if not self._driver:
-                self._driver = Driver(store, routes, self.resume_hint)
+                self._driver = Driver(store, routes, project.operation.engine, self.resume_hint)
             driver, purse = self._driver, self._driver.coordinator.purse
             fill(purse, history, None if offline else budget)
             driver.coordinator.notices.begin(tracks, history.ledger)

@@ -19,6 +19,7 @@ from episweep.engine.local import Crew, LocalCrew
 from episweep.engine.routes import Routes
 from episweep.storage.store import Store
 from episweep.sweep.project import Project
+from episweep.sweep.schema import Engine
 from episweep.terminal import say
 from episweep.worker.protocol import Outfit
 
@@ -29,8 +30,8 @@ _OVERDUE = 10.0
 class Driver:
     """`farewell` is printed if a second signal ends the process, which only a command allows."""
 
-    def __init__(self, store: Store, routes: Routes, farewell: str) -> None:
-        self.coordinator, self.routes = Coordinator(store), routes
+    def __init__(self, store: Store, routes: Routes, engine: Engine, farewell: str) -> None:
+        self.coordinator, self.routes, self.engine = Coordinator(store), routes, engine
         self.signal: int | None = None
         self._signalled_at = 0.0
         self._farewell, self._pid = farewell, os.getpid()
@@ -65,7 +66,7 @@ class Driver:
             display.close()
 
     async def _play(self, outfit: Outfit, project: Project) -> None:
-        coordinator, engine = self.coordinator, project.operation.engine
+        coordinator, engine = self.coordinator, self.engine
         if not self._crew and engine.name == "ray":
             from episweep.engine.cluster import RayCrew
 

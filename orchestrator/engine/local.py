@@ -7,7 +7,7 @@ from episweep.engine.coordinator import Coordinator
 from episweep.engine.state import Link
 from episweep.sweep.project import Project
 from episweep.worker.protocol import Outfit
-from episweep.worker.worker import Worker, tune_process
+from episweep.worker.worker import Worker
 
 
 class Crew(Protocol):
@@ -29,7 +29,7 @@ class LocalCrew:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._loop = coordinator, asyncio.get_running_loop()
         self._worker = Worker(lambda: self._loop.call_soon(self._exchange))
-        self._link = Link(self._worker.name, self._worker.obey, tune_process())
+        self._link = Link(self._worker.name, self._worker.obey, self._worker.capacity)
         self._failure: asyncio.Future[None] = self._loop.create_future()
         coordinator.join(self._link)
 

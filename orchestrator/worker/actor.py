@@ -14,7 +14,7 @@ import episweep.storage
 import episweep.tasks
 from episweep.errors import ConfigError
 from episweep.worker.protocol import Orders, Outfit
-from episweep.worker.worker import Worker, tune_process
+from episweep.worker.worker import Worker
 
 # An exchange costs as much as ten calls, so a busy worker lets reports gather for a moment.
 _LINGER = 0.003
@@ -44,7 +44,7 @@ class Actor:
             os.environ["HOME"] = self._home
         self._ready = asyncio.Event()
         self._worker = Worker(self._ready.set)
-        return build(), self._worker.name, tune_process()
+        return build(), self._worker.name, self._worker.capacity
 
     async def lacks(self, outfit: bytes) -> list[str]:
         return self._worker.equipment.lacks(msgspec.msgpack.decode(outfit, type=Outfit))

@@ -42,6 +42,9 @@ class Worker:
         self.loop = asyncio.get_running_loop()
         self.threads = _Threads(_STEP_THREADS, "step")
         self.equipment = Equipment()
+        self.capacity = tune_process()
+        # The coordinator bounds a worker's episodes, and each of those may make many calls at once.
+        self._sockets = asyncio.Semaphore(self.capacity)
         self._notify = notify
         self._reports: list[Report] = []
         self._cells: dict[str, Cell | Kit] = {}
@@ -78,7 +81,8 @@ class Worker:
         line, began = request.channel, perf_counter()
         try:
             if transport := self.equipment.transports.get(line.route):
-                answer = await transport.send(request.messages, request.sampling, line.thread)
+                async with self._sockets:
+                    answer = await transport.send(request.messages, request.sampling, line.thread)
             else:
                 seed = f"{line.play.id}/{request.key}"
                 answer = scripted.answer(line.play.kit.task, line.id, request.messages, request.sampling, seed)

@@ -1,8 +1,12 @@
 import ipaddress
 import os
 import re
+import resource
 import shutil
 import signal
+import subprocess
+import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -95,3 +99,30 @@ def test_a_negotiation_sweep_runs_on_ray_against_a_real_model(lab, real_model):
     assert "SmolLM2" in served and calls >= 8 and read > 100 and written > 0
     shown = lab.command("sql", lab.out, "SELECT note, message FROM turns", "--format", "json").output()
     assert len(shown) > 200
+
+
+@pytest.mark.slow
+def test_a_session_changes_its_engine_between_sweeps(lab):
+    script = f"""if True:
+        import episweep
+        with episweep.Session({lab.talk!r}, "model=scripted/echo", out={str(lab.out)!r}) as session:
+            for seed, engine in enumerate(["local", "ray", "local"]):
+                session.sweep(f"engine={{engine}}", seed=seed)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=lab.folder)
+    first, second, third = lab.sql("SELECT worker FROM episodes ORDER BY seed")
+    assert first == third != second
+
+
+@pytest.mark.slow
+def test_a_ray_worker_opens_no_more_sockets_than_it_may(lab):
+    own = lab.task("""
+        @task
+        async def wide(params, episode):
+            await asyncio.gather(*(episode.agent("a").reply("Hi") for _ in range(300)))
+    """)
+    with Server(latency=2) as server:
+        settings = [own, "model=openai/m", "seed=range(4)", "api.rpm=1e7", "engine=ray", "engine.workers=1"]
+        few = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (700, 700))
+        lab.command("run", *settings, f"out={lab.out}", *server.overrides(), preexec_fn=few)
+    assert lab.sql("SELECT status, count(*) FROM calls GROUP BY ALL") == [("ok", 1200)]
