@@ -1,4 +1,4 @@
-"""The built-in studies, one package each.
+"""The built-in studies, one package each, and `numerals`, which two of them share.
 
 A study's `__init__.py` imports nothing. It names what the study brings, as `module:attribute` inside its package:
 
