@@ -12,6 +12,8 @@ _REWRITES = [
         (r"[*`#>{}\[\]\"\u201c\u201d]|(?<!\w)'|'(?!\w)", ""),
         (r"(?<=\w)_(?=\w)|(?<=[a-z])-(?=[a-z])", " "),
         (r"_", ""),
+        # The number or letter of an item in a list.
+        (r"(?m)^[ \t]*(?:[-\u2022]|\(?[a-d1-9][.)])[ \t]+", ""),
         (r"\bcan(?:'t|not)\b", "can not"),
         (r"\bwon't\b", "will not"),
         (r"\b(do|does|did|is|are|was|were|has|have|had|could|would|should)n'?t\b", r"\1 not"),
@@ -38,8 +40,8 @@ _REWRITES = [
             r"\1\2 before",
         ),
         # A hedge on how things stand now is still a finding.
-        (r"\b(?:may|might) (?=feel\b|be feeling\b)", ""),
-        (r"\bnot (?:make|made|contain|have) (?:any|a single) (?=mistake|error)", "no "),
+        (r"\b(?:may|might) (?=feel\b|be feeling\b)(?![^.]{0,80} or )", ""),
+        (r"\bnot (?:make|made|contain|have|find|see|spot) (?:any|a single) (?=mistake|error)", "no "),
         (r", (except|apart from|aside from)\b", r" \1"),
         # A form that is filled in, as in "Deal reached: no".
         (r"(^|[.,;\n])[a-z ]{1,40}[:=] ?(?:no|false|none)(?= ?(?:[.,;\n]|$))", r"\1 no"),
@@ -55,7 +57,8 @@ _CLAUSE_BREAK = re.compile(
 _NEGATION = re.compile(
     r"\b(?:not|never|neither|nor|none|nothing|nobody|hardly|barely|scarcely|(?<!a )little|far from|short of|yet to"
     r"|fail\w*|unable|unwilling|unlikely|refus\w+ to|declin\w+ to|almost|nearly|close(?:r)? to|nowhere|nearing"
-    r"|toward\w*|(?:try|tries|trying|need\w*|want\w*|hop\w+|struggl\w+) to|doubt|false|untrue|end(?:ed|s) before"
+    r"|toward\w*|too (?:early|soon) to|(?:wrong|a stretch) to (?:say|call)"
+    r"|(?:try|trie[sd]|trying|need\w*|want\w*|hop\w+|struggl\w+) to|doubt|false|untrue|end(?:ed|s) before"
     r"|no (?:\w+ )?(?:signs?|indication|evidence|one|party|side)|rather than|instead of)\b"
     r"|\b(?:no|without|lack\w*|absence)(?: \w+){0,3} $"
 )
@@ -68,23 +71,38 @@ _NEGATION_AFTER = re.compile(
 )
 # What follows such a word is a condition, a wish or a guess, not a finding.
 _UNREAL = re.compile(
-    r"\b(?:if|whether|unless|until|once(?! again)|maybe|perhaps|possibly|may|might"
+    r"\b(?:if|whether|unless|until|once(?! again)|maybe|perhaps|possibl[ey] (?=that|the|they)|possibly|may|might"
+    r"|wish\w*|assuming|suppos(?:e|ing)|before (?:\w+ ){1,2}(?:feels?|can|is|are)"
     r"|(?:will|would|could|should)(?! not))\b"
 )
-_EARLIER = re.compile(r"\b(?:at first|initially|originally|earlier|previously)\b")
+# An infinitive names an aim ("eager to make a deal"), unless the words before it say that it came about.
+_INFINITIVE = re.compile(
+    r"\bto (?:make|reach|accept|agree|close|strike|settle|get|feel|help|solve|resolve|fix|improve|translate|produce)\b"
+)
+_CAME_ABOUT = re.compile(
+    r"\b(?:seem\w*|appear\w*|manag\w+|able|agree\w*|decided|beg[aiu]n\w*|start\w*|c[ao]me|went on"
+    r"|(?:helped|led)(?: \w+){0,2})(?: \w+ly)? $"
+)
+_EARLIER = re.compile(r"\b(?:at first|initially|originally|earlier|previously|first \w+ was (?:wrong|incorrect))\b")
 _REFUSAL = re.compile(
-    r"\b(?:as an ai|language model|i (?:can|could|will) not|i am (?:not able|unable|not sure|unsure)|i do not know"
+    r"\b(?:as an ai|language model|i (?:can|could|will) not(?! (?:find|see|spot) an)"
+    r"|i am (?:not able|unable|not sure|unsure)|i do not know"
     r"|(?:not|unable to|impossible to|hard to|difficult to|no way to|too early to) (?:be |possible to )?"
     r"(?:determine|tell|assess|judge|say|know|evaluate)\w*"
     r"|unclear|uncertain|not (?:clear|sure)|(?:not (?:have )?enough|insufficient) (?:information|context))\b"
 )
+_CONCLUSION = re.compile(
+    r"(?:^|(?<=[.!?\n])) ?(?:(?:so|therefore|thus),? )?(?:(?:my|the) )?(?:final )?"
+    r"(?:answer|verdict|conclusion|overall|judge?ment|decision)(?: is\b:?| ?[:\n])"
+)
+_CONTRAST = re.compile(r"\b(?:but|however|though|except)\b|, (?:just|only|yet)\b|(?=\bfeel\w* (?:more|less) )")
 _LEAD = r"(?:so |(?:the |my )?(?:final )?(?:answer|verdict) is |i think |i believe )?"
 _YES = re.compile(
     _LEAD + r"(?:yes|yep|yeah|true|indeed|absolutely|definitely|certainly|affirmative"
-    r"|(?:they|it|he|she) (?:have|has|did|do|is|was))(?: indeed)?"
+    r"|(?:i (?:think|believe)|it (?:seems|appears)) so|(?:they|it|he|she) (?:have|has|did|do|is|was))(?: indeed)?"
 )
 _NO = re.compile(
-    _LEAD + r"(?:no|nope|false|negative|(?:sadly|unfortunately) no|i do not (?:think|believe) so"
+    _LEAD + r"(?:no|nope|false|negative|(?:sadly|unfortunately|wait|actually) no|i do not (?:think|believe) so"
     r"|(?:\w+ ){0,3}not(?: (?:yet|really|quite|at all|so far|entirely|fully|completely|exactly|been))*)"
 )
 
@@ -102,6 +120,18 @@ def statements(text: str) -> list[str]:
     return [sentence.rstrip(".! ") for sentence in found if sentence and not sentence.endswith("?")]
 
 
+def conclusion(text: str) -> str:
+    """What follows a label such as "Final answer:", if there is one."""
+    label = _CONCLUSION.search(text)
+    return text[label.end() :] if label else ""
+
+
+def reservation(sentence: str) -> str:
+    """What follows the last "but" or its like, or the last comparison of feelings, if there is one."""
+    _, *later = _CONTRAST.split(sentence)
+    return later[-1] if later else ""
+
+
 def clauses(sentence: str, speakers: Sequence[str] = ()) -> list[str]:
     if speakers:
         # "The buyer and the seller" is one subject, so a negation before it reaches past the "and".
@@ -115,7 +145,11 @@ def asserted(clause: str) -> str:
     if refuses(clause) or _EARLIER.search(clause):
         return ""
     unreal = _UNREAL.search(clause)
-    return clause[: unreal.start()].strip() if unreal else clause
+    clause = clause[: unreal.start()].strip() if unreal else clause
+    aim = _INFINITIVE.search(clause)
+    if aim and not _CAME_ABOUT.search(clause, 0, aim.start()) and not _NEGATION.search(clause, 0, aim.end()):
+        return clause[: aim.start()] + "to"
+    return clause
 
 
 def refuses(clause: str) -> bool:

@@ -4,12 +4,17 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
+from episweep.tasks.numerals import RANGE, in_digits
+
 _AMOUNT = re.compile(
     r"(?<![\w.,])(?P<sign>(?:us)?[$€£] ?|usd ?\$?)?(?P<number>\d{1,15}(?:\.\d{1,2})?)"
-    r"(?: ?(?P<scale>k|grand|thousand|million))?(?P<unit> ?(?:usd|us dollars?|dollars?|bucks|euros?|[$€£](?!\d)))?"
+    r"(?: ?(?P<scale>k|grand|hundred|thousand|million|m))?"
+    r"(?P<unit> ?(?:usd|us dollars?|dollars?|bucks|euros?|[$€£](?!\d)))?"
     r"(?: (?P<cents>\d\d?) cents)?(?![\w%]|[.,-]\d)"
 )
-_SCALES = {None: 1, "k": 1000, "grand": 1000, "thousand": 1000, "million": 1_000_000}
+_SCALES = {None: 1, "hundred": 100, "k": 1000, "grand": 1000, "thousand": 1000, "million": 10**6, "m": 10**6}
+_SMALL_SUM = re.compile(r"(?<!\w)(?:[a-z]+ ){1,8}(?=(?:grand|dollars?|bucks|euros?|cents)\b)")
+_AND_CENTS = re.compile(r"(?<=dollars) and (?=\d\d? cents)")
 # A bare number is a price only if nothing that it could count or date follows it or leads to it.
 _MAY_FOLLOW = re.compile(r"$|/| (?:for|per|a|an|each|with|in|after|plus|cash|total|including|as|on|was|is|which|if)\b")
 _NOT_MONEY_BEFORE = re.compile(r"\b(?:in|turn|round|year|iphone|model|size|number|after|the|a|an) $")
@@ -31,6 +36,12 @@ _ASIDE_AFTER = re.compile(
     r" (?:off|below|under|above|over the|less|more|lower|higher|discount|deposit|fee|extra|"
     r"(?:for )?(?:delivery|shipping)(?! included))\b"
 )
+
+
+def with_plain_amounts(text: str) -> str:
+    """Amounts in digits, and no figure for a range. A small number is an amount only before a word for money."""
+    text = _SMALL_SUM.sub(lambda words: in_digits(words.group()), in_digits(text, least=10))
+    return RANGE.sub("some price", _AND_CENTS.sub(" ", text))
 
 
 def without_amounts(text: str, placeholder: str) -> str:

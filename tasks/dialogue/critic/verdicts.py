@@ -1,12 +1,13 @@
 """Reads one reply of the critic as a verdict."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
 from episweep.tasks.dialogue.critic import language
-from episweep.tasks.dialogue.critic.prices import agreed_price, without_amounts
+from episweep.tasks.dialogue.critic.prices import agreed_price, with_plain_amounts, without_amounts
 from episweep.tasks.dialogue.domain import UNREADABLE, Domain
 
 # The critic is asked for one sentence. A reply beyond this has not answered.
@@ -30,6 +31,7 @@ class _Evidence:
     yes: bool = False
     no: bool = False
     refused: bool = False
+    unread_reservation: bool = False
 
 
 @lru_cache(maxsize=4096)
@@ -37,26 +39,62 @@ def read_verdict(reply: str, domain: Domain) -> Reading:
     text = language.normalise(reply)
     if len(text) > MAX_REPLY:
         return Reading(UNREADABLE)
-    evidence, everything = _Evidence(), []
-    for sentence in language.statements(text):
-        clauses = language.clauses(sentence, (domain.agent.name, domain.user.name))
-        everything += clauses
-        if exact := _fixed_sentences(domain).get(_key(sentence)):
-            evidence.named.add(exact)
-            continue
-        for clause in clauses:
-            _weigh(clause, domain, evidence)
+    if domain.prices:
+        text = with_plain_amounts(text)
+    whole = _without_menu(language.statements(text), domain)
+    conclusion = _without_menu(language.statements(language.conclusion(text)), domain)
+    # Reasoning weighs every verdict in turn, so a labelled conclusion that names one is read alone.
+    if not (evidence := _gather(conclusion, domain)).named:
+        evidence = _gather(whole, domain)
     verdict = _decide(evidence, domain)
-    return Reading(verdict, agreed_price(everything) if domain.prices and verdict == domain.success else None)
+    if not domain.prices or verdict != domain.success:
+        return Reading(verdict)
+    offered = [sentence for sentence in whole if _offered(sentence, domain)]
+    prices = (agreed_price(_clauses(part, domain)) for part in (conclusion, offered, whole))
+    return Reading(verdict, next((price for price in prices if price is not None), None))
+
+
+def _without_menu(sentences: list[str], domain: Domain) -> list[str]:
+    """All the offered sentences in a row are an echo of the prompt."""
+    offered, size = [_offered(sentence, domain) for sentence in sentences], len(domain.critic.verdicts)
+    for start in range(len(sentences)):
+        if set(offered[start : start + size]) == set(domain.critic.verdicts):
+            return sentences[:start] + sentences[start + size :]
+    return sentences
+
+
+def _gather(sentences: Sequence[str], domain: Domain) -> _Evidence:
+    evidence, offered = _Evidence(), set()
+    for sentence in sentences:
+        if exact := _offered(sentence, domain):
+            # What led up to an offered sentence was reasoning, unless it gave a yes or a no of its own.
+            evidence = evidence if evidence.yes or evidence.no else _Evidence()
+            offered.add(exact)
+            continue
+        for clause in _clauses([sentence], domain):
+            _weigh(clause, domain, evidence)
+        if reservation := _clauses([language.reservation(sentence)], domain):
+            evidence.unread_reservation |= not any(_matches(clause, domain) for clause in reservation)
+    evidence.named |= offered
+    return evidence
+
+
+def _clauses(sentences: Sequence[str], domain: Domain) -> list[str]:
+    speakers = domain.agent.name, domain.user.name
+    return [clause for sentence in sentences for clause in language.clauses(sentence, speakers)]
+
+
+def _offered(sentence: str, domain: Domain) -> str | None:
+    return _fixed_sentences(domain).get(_key(sentence))
 
 
 def _weigh(clause: str, domain: Domain, evidence: _Evidence) -> None:
     evidence.refused |= language.refuses(clause)
+    evidence.yes |= language.says_yes(clause)
     clause = language.asserted(clause)
     if exact := _names(domain).get(clause):
         evidence.named.add(exact)
         return
-    evidence.yes |= language.says_yes(clause)
     evidence.no |= language.says_no(clause)
     for start, end, kind, verdict in _matches(clause, domain):
         if kind == "neutral":
@@ -85,6 +123,9 @@ def _decide(evidence: _Evidence, domain: Domain) -> str:
         conflict = conflict or (evidence.yes and len(domain.critic.verdicts) == 2 and domain.success not in named)
         return UNREADABLE if conflict else named.pop()
     if (evidence.yes and denied) or (evidence.refused and not (evidence.denied or (evidence.yes and domain.prices))):
+        return UNREADABLE
+    # "No, but ..." and "agreed, but ..." turn on what follows. Of only two verdicts, a plain yes or no leaves one.
+    if evidence.unread_reservation and not (len(domain.critic.verdicts) == 2 and (evidence.yes or denied)):
         return UNREADABLE
     setbacks = [hint for hint in evidence.hints if hint != domain.success]
     both = (evidence.yes or domain.success in evidence.hints) and (setbacks or denied)

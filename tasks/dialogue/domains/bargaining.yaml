@@ -37,7 +37,7 @@ critic:
   question: Do the Buyer and the Seller have a deal by the end of the conversation, and if so at what price?
   denial: no_deal
   neutral:
-    - (better|fair|cheaper) deal|(called it|calls it|says it is|for) an? (good|great|bad) deal|a great deal of|deal ?breaker
+    - (better|fair|cheaper) deal|(called it|calls it|says it is|for) an? (good|great|bad) deal|a great deal of|deal ?breaker|sweeten\w* the deal
     - (propos|offer|suggest|seek|want|negotiating|discussing|looking for|hoping for|considering|pushing for)\w* an? (\w+ )?(deal|agreement)
     - agreed? (only )?to (keep|continue|talk|think|disagree|discuss|consider|negotiate)
   verdicts:
@@ -60,5 +60,5 @@ critic:
         - (sold|bought|purchased)(?=$| (\w+ ){0,5}[$€£]?\d)|(agreed|agreed upon|agreed on) price
         - (took|accepted) (\S+ ){0,3}counter ?(offer)?
       hints:
-        - agree[ds]?|(?<=not )close$|accept(s|ed)?|settled?|sold|bought|purchased|consensus|common ground|said yes|compromised?|met (in the middle|half ?way)|changed hands
+        - agree[ds]?|(?<=not )close$|accept(s|ed)?|settled?|sold|bought|purchased|consensus|common ground|on the same page(?= at)|said yes|compromised?|met (in the middle|half ?way)|changed hands
         - struck|success(ful(ly)?)?|finali[sz]ed|final price|sale is on|(landed|concluded|ended|went|gave in|takes? it|took it)(?= (\w+ ){0,2}(at|on|for) [$€£]?\d)

@@ -35,7 +35,7 @@ critic:
       sentence: No, the Patient feels worse.
       cues:
         - worse|worsen\w*|deteriorat\w+|escalated|intensified
-        - (more|increasingly) (distress|distraught|upset|anxi|depress|sad|angr|hopeless|worr|agitat|stress|overwhelm|frustrat|afraid|fear|discourag|unhapp|troubl|negativ|despair|withdrawn|miserabl|lonel|alone)\w*
+        - (more|increasingly) (distress|distraught|upset|anxi|depress|sad|angr|hopeless|worr|agitat|stress|overwhelm|frustrat|afraid|fear|discourag|unhapp|troubl|negativ|despair|withdrawn|miserabl|isolat|lonel|alone)\w*
         - downhill|(mood|state|condition|spirits) (has |have )?(\w+ ){0,2}(declined|dropped|darke(ned|r)|sunk)|(feel\w*|even) lower
         - sadder|angrier|unhappier|lonelier|less (well|hopeful|calm|confident|optimistic)
         - (distress|anxiety|sadness|anger|fear|stress) (has |is |have )?(only )?(increas|grown?|grew|deepen|risen)\w*
@@ -43,8 +43,8 @@ critic:
       value: -0.5
       sentence: No, the Patient feels the same.
       cues:
-        - (feel\w*|felt|seems?|is|are|remain\w*|stay\w*|about|much) (\w+ )?the same|unchanged|(same|much) as (before|at)|^(just |still )?the same$|similar to (before|the start)
-        - (no|not|little|nothing|without)( \w+){0,3}? (chang\w+|differen\w+)|just as \w+ as|(?<!not )as \w+ as (before|ever)
+        - (feel\w*|felt|seems?|is|are|remain\w*|stay\w*|about|much) (\w+ )?the same|unchanged|(same|much) as (before|at)|where (he|she|they) (started|began)|^(just |still )?the same$|similar to (before|the start)
+        - (no|not|little|nothing|without)( \w+){0,3}? (chang\w+|differen\w+|shift\w*|budged)|just as \w+ as|(?<!not )as \w+ as (before|ever)
       hints:
         - still (\w+ ){0,2}(distress|upset|anxi|depress|sad|angr|hopeless|worr|stress|struggl|overwhelm|stuck|troubl|unhapp)\w*
     better:
@@ -54,7 +54,7 @@ critic:
         - better|improv\w+|progress|calmer|lighter|happier|calmed down|(mood|spirits) (has |have )?(lifted|brightened)
         - (partly|partially|somewhat|almost|nearly|half) (been )?(re)?solved|(re)?solved (only )?(in part|partly|partially)
         - (less|not as|not so) (distress|upset|anxi|depress|sad|angr|hopeless|worr|agitat|stress|overwhelm|frustrat|afraid|fear|alone|lonel|troubl)\w*
-        - more (hopeful|upbeat|cheerful|positive|optimistic|confident|relaxed|at ease|calm|settled|supported)
+        - more (hopeful|upbeat|cheerful|positive|optimistic|confident|relaxed|at ease|at peace|in control|calm|settled|supported)
         - (distress|anxiety|sadness|anger|fear|stress) (has |is |have )?(not )?(been )?(eas|lessen|decreas|reduc|subsid)\w*
       hints:
         - relie(f|ved)|helped|helps?$|feels? good|comforted|reassured|hopeful|encouraged
@@ -63,7 +63,7 @@ critic:
       sentence: Yes, the Patient's problem has been solved.
       outranks: [better]
       cues:
-        - (re)?solved|fixed|sorted out|overcome|overcame|(issue|problem|matter)s? (is|are|has been|have been|was) (now |fully |completely )?(gone|over|sorted|settled|dealt with|taken care of)
+        - (re)?solved|fixed|sorted out|overcome|overcame|(issue|problem|matter)s? (is|are|has been|have been|was) (now |fully |completely )?(gone|over|behind (him|her|them)|sorted|settled|dealt with|taken care of)
         - (issue|problem)s? (has|have) (not )?(gone|disappeared)|no longer (has|have) (a|the|an|any) (problem|issue)s?|no longer an? (problem|issue|concern)
       hints:
         - (re)?solves?|resolution|found (a|the) (solution|way)|addressed|worked through|recovered|no longer (troubl|bother)\w+

@@ -31,6 +31,7 @@ critic:
     - ^not (the|all|every) \w+|unsuccessful|is off
   neutral:
     - the (correct|right) (\w+ )?(translation|answer|sentence|word|form|phrase) (is|was|would be|should be)
+    - (teacher|tutor) (\w+ ){1,3}(the|an?) (correct|right|full) (\w+ )?(translation|answer|sentence|word|form|phrase)
     - right (now|away)|all right$|on the right track
   verdicts:
     incorrect:
@@ -81,3 +82,4 @@ critic:
         - nailed (it|the \w+)|(no|without( any)?) (mistakes?|errors?)
       hints:
         - correct(ly)?|right|accurate(ly)?|perfect(ly)?|flawless(ly)?|succeeded|successful(ly)?
+        - (match(es|ed)?|identical to|the same as) the (reference|target|expected)

@@ -1,4 +1,4 @@
-"""The replies in `replies.jsonl` are model-written and model-labelled."""
+"""The replies in `replies.jsonl` and `hard_replies.jsonl` are model-written and model-labelled."""
 
 import json
 from pathlib import Path
@@ -24,6 +24,20 @@ def test_every_shared_critic_reply_reads_as_labelled(cases):
 
 def test_paraphrase_negation_and_stray_numbers_are_respected():
     assert misread(Path(__file__).with_name("replies.jsonl")) == {}
+
+
+def test_a_reply_beyond_the_patterns_is_unreadable_and_never_another_verdict():
+    assert set(misread(Path(__file__).with_name("hard_replies.jsonl")).values()) <= {Reading("unreadable")}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("marker", ["", "- ", "{number}. ", "({letter}) "])
+def test_an_echo_of_the_question_and_the_options_does_not_hide_the_answer(name, marker):
+    domain = built_in(name)
+    sentences = {verdict: spec.sentence for verdict, spec in domain.critic.verdicts.items()}
+    menu = [marker.format(number=n + 1, letter="ABCD"[n]) + text for n, text in enumerate(sentences.values())]
+    for verdict, sentence in sentences.items():
+        assert read_verdict("\n".join([domain.critic.question, *menu, "", sentence]), domain).verdict == verdict
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
