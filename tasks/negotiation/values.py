@@ -6,16 +6,27 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 
+from episweep.tasks.numerals import in_digits
+
 _LONGEST_QUANTITY = 200
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(NUMBER)
 _WORD = re.compile(r"[^\W\d_]+|[%$€£¥]")
-_RATE = re.compile(r"(?:/|\b(?:per(?! cent)|an?|each|every)\b)\s*\w+|\b(?:monthly|yearly|annually)\b")
+_RATE = re.compile(r"(?:/|\b(?:per(?! cent)|an?|each|every)\b)\s*(\w+)|\b(hour|week|month|year|annual)ly\b")
+_ASIDE = re.compile(r"\((?:my )?(?:payoff|score|utility)\b[^()]*\)")
+_OPENS = re.compile(r"(?:(?:about|around|roughly|approximately) )?\d")
+_REPEATED = re.compile(r"\b(\d+) \(\1\)")
 _BOUND = re.compile(
-    r"[<>≤≥+]|\b(?:least|most|more|less|than|under|over|above|below|up to|between|or|not|min|max|minimum|maximum)\b"
+    r"[<>≤≥+]|\b(?:least|most|more|less|than|under|over|above|below|up to|between|or|not"
+    r"|min|max|minimum|maximum|tops)\b"
+)
+# Beside one of these the number is not the whole amount, unless the option has the word too.
+_QUALIFIER = re.compile(
+    r"\b(?:and|but|except|half|plus|minus|extra|additional|higher|lower|upwards?|off|increase|decrease|reduction)\b"
 )
 _CURRENCIES = {"$": "$", "usd": "$", "dollar": "$", "€": "€", "eur": "€", "euro": "€", "£": "£", "gbp": "£", "¥": "¥"}
-_SPELLINGS = {"%": "percent", "pct": "percent", "yr": "year", "mo": "month", "wk": "week", "hr": "hour"}
+_SPELLINGS = {"%": "percent", "pct": "percent", "wk": "week", "hr": "hour", "mo": "month", "mth": "month"}
+_SPELLINGS |= dict.fromkeys(("yr", "annum", "annual"), "year")
 _MAGNITUDES = {"k": 10**3, "thousand": 10**3, "million": 10**6, "mn": 10**6, "billion": 10**9, "bn": 10**9}
 
 
@@ -36,6 +47,8 @@ class _Quantity:
     currency: str | None
     words: tuple[str, ...]
     bounded: bool
+    qualifiers: frozenset[str]
+    per: tuple[str, ...]
 
 
 def plain(text: str) -> str:
@@ -50,7 +63,7 @@ def match(stated: str, options: tuple[str, ...]) -> Value:
     text = plain(stated)
     if option := by_text.get(text) or by_text.get(text.rstrip(".")):
         return Value(stated, option, listed=True)
-    said = _quantity(text)
+    said = _quantity(_in_figures(text), millions=any(listed.magnitude == 10**6 for _, listed in quantities))
     if said is None:
         return Value(stated, None)
     fitting = [(option, listed, _in_units_of(listed, said)) for option, listed in quantities if _fits(said, listed)]
@@ -60,7 +73,14 @@ def match(stated: str, options: tuple[str, ...]) -> Value:
     # Among "6 months" and "2 years", a bare number has no nearest option.
     if exact or len({(listed.currency, listed.words[:1]) for _, listed, _ in fitting}) != 1:
         return Value(stated, None)
-    option, _, number = min(fitting, key=lambda fit: abs(fit[1].number - fit[2]) * fit[1].magnitude)
+    # "$1.200" is twelve hundred in much of the world.
+    if said.currency and said.magnitude == 1 and said.number >= 1 and said.number.as_tuple().exponent == -3:
+        return Value(stated, None)
+    option, nearest, number = min(fitting, key=lambda fit: abs(fit[1].number - fit[2]) * fit[1].magnitude)
+    # If the options name no period, a rate far beyond them is in another: "$300 a week" beside monthly rents.
+    amounts = [listed.number for _, listed, _ in fitting]
+    if said.per and not nearest.per and not min(amounts) * 2 / 3 <= number <= max(amounts) * 3 / 2:
+        return Value(stated, None)
     return Value(stated, option, number=float(number))
 
 
@@ -70,8 +90,19 @@ def _index(options: tuple[str, ...]) -> tuple[dict[str, str], list[tuple[str, _Q
     return {plain(option): option for option in options}, quantities
 
 
-def _quantity(text: str) -> _Quantity | None:
-    """The single number in a text, with its unit. None for a range, a list or a placeholder."""
+def _in_figures(text: str) -> str:
+    """A stated value with its number in digits. "The higher one" states none, so words count only if they open it."""
+    if len(text) > _LONGEST_QUANTITY:
+        return text
+    figures = _REPEATED.sub(r"\1", in_digits(text := _ASIDE.sub("", text)))
+    return figures if _NUMBER.search(text) or _OPENS.match(figures) else text
+
+
+def _quantity(text: str, millions: bool = False) -> _Quantity | None:
+    """The single number in a text, with its unit. None for a range, a list or a placeholder.
+
+    An "m" is a million beside a currency, or where `millions` are expected.
+    """
     numbers = list(_NUMBER.finditer(text)) if len(text) <= _LONGEST_QUANTITY else []
     if len(numbers) != 1:
         return None
@@ -82,10 +113,12 @@ def _quantity(text: str) -> _Quantity | None:
     leading, trailing = _words(before), _words(_RATE.sub(" ", after).replace("per cent", "percent"))
     currency = next((_CURRENCIES[word] for word in leading + trailing if word in _CURRENCIES), None)
     magnitude = 1
-    if trailing and (trailing[0] in _MAGNITUDES or (trailing[0] == "m" and currency)):
+    if trailing and (trailing[0] in _MAGNITUDES or (trailing[0] in ("m", "mm", "mil") and (currency or millions))):
         magnitude = _MAGNITUDES.get(trailing.pop(0), 10**6)
     words = tuple(word for word in trailing if word not in _CURRENCIES)
-    return _Quantity(number, magnitude, currency, words, bool(_BOUND.search(text)))
+    per = tuple(_words(" ".join(map("".join, _RATE.findall(after)))))
+    bounded, qualifiers = bool(_BOUND.search(text)), frozenset(_QUALIFIER.findall(text))
+    return _Quantity(number, magnitude, currency, words, bounded, qualifiers, per)
 
 
 def _words(text: str) -> list[str]:
@@ -95,7 +128,9 @@ def _words(text: str) -> list[str]:
 
 def _fits(said: _Quantity, listed: _Quantity) -> bool:
     """Whether a quantity is in an option's unit. A bare number fits any."""
-    if said.bounded != listed.bounded:
+    if said.bounded != listed.bounded or said.qualifiers - listed.qualifiers:
+        return False
+    if said.per and listed.per and said.per[0] != listed.per[0]:
         return False
     if said.currency and listed.currency:
         return said.currency == listed.currency

@@ -1,10 +1,12 @@
 import json
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from episweep.tasks.negotiation.offers import last_object, read_offer
+from episweep.tasks.negotiation.skimming import terms_in
 from episweep.tasks.negotiation.speech import label_pattern, says_phrase, without_label
 from episweep.tasks.negotiation.values import match
 
@@ -24,6 +26,11 @@ ISSUES = {"rent": RENT, "lease length": YEARS}
         *[(text, YEARS, "1 years") for text in ("1 year", "1-year", "1", "1 YEARS", "1 yr")],
         *[(text, MILLIONS, "22 million now") for text in ("$22 million", "22", "$22,000,000", "$22M")],
         *[(text, PERCENT, "10 percent") for text in ("10%", "10 per cent")],
+        *[(text, RENT, "$1200") for text in ("twelve hundred dollars", "about one thousand two hundred", "1 200 $")],
+        *[(text, YEARS, "5 years") for text in ("Five years", "five (5) years", "5 years (payoff 70)")],
+        *[(text, MILLIONS, "25 million now") for text in ("twenty-five million", "25M", "$25MM")],
+        ("5 percent", ("5 percent increase", "6 percent increase"), "5 percent increase"),
+        ("$10/hr", ("$10 per day", "$10 per hour"), "$10 per hour"),
         ("5 family employees", ("4 employees", "5 employees"), "5 employees"),
         ("2 year", MIXED, "2 years"),
         ("-5", ("5 degrees", "-5 degrees"), "-5 degrees"),
@@ -43,6 +50,11 @@ def test_a_respelt_value_is_its_option(stated, options, option):
         ("2.5 years", YEARS, 2.5, "3 years"),
         ("$23.5 million", MILLIONS, 23.5, "23 million now"),
         ("8 months", MIXED, 8, "9 months"),
+        ("$1,600/month", RENT, 1600, "$1500"),
+        ("nine hundred and sixty dollars", RENT, 960, "$1000"),
+        *[(text, RENT, None, None) for text in ("$1200 and up", "anything but $500", "$100 increase", "$1000 tops")],
+        *[(text, RENT, None, None) for text in ("$300 per week", "$14,400/year", "$1.200", "the higher one")],
+        *[(text, YEARS, None, None) for text in ("two or three years", "2 and a half years", "two to 3 years")],
         ("3", MIXED, None, None),
         *[(text, YEARS, None, None) for text in ("3-4 years", "1 month", "$5", "<option>", "", "5+ years")],
         *[(text, RENT, None, None) for text in ("€1200", "at least $1200", "$1100 to $1200", "12 months", "1,2")],
@@ -61,6 +73,9 @@ def test_an_off_table_value_is_kept_and_only_a_single_number_gets_a_nearest_opti
         '{"Rent ": 900, "lease_length": null}',
         '{"why": "a } and a { in text", "rent": "\\$900"}',
         '{"thoughts": {"mood": "calm"}, "offer": {"rent": "$900"}}',
+        '{"rent": "$500"} or {\n// my floor\n"rent": "$900", # they can\'t refuse\n}',
+        '{/* a * b */ "rent": /* firm */ "$900", "see": ["http://a.example/#b", // here\n]}',
+        '{"offer": {"rent": "$900"}, "again": {"rent": "$900"}}',
         '{"broken": {"rent": "$900"}',
         pytest.param('{"a":' * 5000 + '{"rent": 900}' + "}" * 5000, id="deep"),
         pytest.param("{" * 1_000_000 + '{"rent": 900}', id="long"),
@@ -68,6 +83,52 @@ def test_an_off_table_value_is_kept_and_only_a_single_number_gets_a_nearest_opti
 )
 def test_the_last_object_is_the_offer(text):
     assert read_offer(text, ISSUES).options == {"rent": "$900"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'They said {"rent": "$500"}. I say {"rent": $900}',
+        'They said {"rent": "$500"}. I say {"rent": "$900", "lease length": "2 ye',
+        '{"mine": {"rent": "$900"}, "theirs": {"rent": "$500"}}',
+        '{"rent": "$900", "Rent": "$500"}',
+        '{"rent": {"payoff": 70}}',
+        '{\n// "rent": "$500",\n"lease length": "2 years"}',
+    ],
+)
+def test_an_offer_that_is_left_open_goes_to_the_extractor(text):
+    assert read_offer(text, ISSUES) is None
+
+
+@pytest.mark.parametrize("key", ["non_compete_period", "nonCompetePeriod", "**Non Compete Period:**"])
+def test_a_respelt_name_is_its_issue(key):
+    assert read_offer(json.dumps({key: 2}), {"non-compete period": YEARS}).options == {"non-compete period": "2 years"}
+
+
+def test_a_name_that_could_be_either_of_two_issues_is_neither():
+    offer = read_offer('{"resign": 1, "re-sign": 2, "re sign": 3}', {"re-sign": YEARS, "re sign": YEARS})
+    assert (offer.options, offer.unknown_issues) == ({"re-sign": "2 years", "re sign": "3 years"}, ("resign",))
+
+
+@pytest.mark.parametrize("piece", ["{//", "{#\n", "{/*", '"k{#": 1,\n', "'k{#': 1,\n", "{a", "{'a': 1, # it's\n"])
+def test_comments_and_broken_objects_are_read_in_linear_time(piece):
+    start = time.process_time()
+    assert read_offer("{" + piece * 100_000 + '! {"rent": 900}', ISSUES).options == {"rent": "$900"}
+    # Reading on from every brace would take minutes.
+    assert time.process_time() - start < 10
+
+
+@pytest.mark.parametrize(
+    ("text", "terms"),
+    [
+        ("I can do $1.2k and 2 years.", {"rent": "$1200", "lease length": "2 years"}),
+        ("Nine hundred dollars, for two years.", {"rent": "$900", "lease length": "2 years"}),
+        ("I came down from $1400 to $1200.", {"rent": "$1200"}),
+        ("Between $900 and $1100, for 3-4 years.", {}),
+    ],
+)
+def test_prose_is_skimmed_for_single_figures_however_they_are_written(text, terms):
+    assert terms_in(text, tuple(ISSUES.items())) == terms
 
 
 def test_unknown_issues_are_listed_and_reject_drops_off_table_values():
@@ -97,6 +158,7 @@ PIECES = [
     "None",
     "\\ud800",
     "e9",
+    *("//", "#", "/*", "*/", "it's"),
 ]
 
 
