@@ -32,6 +32,8 @@ SHAPES = {
     "many objects": lambda size: filled(OFFER, size),
     "one wide object": lambda size: "{" + filled("'a': 1, ", size) + "'rent': 1200}",
     "one long value": lambda size: '{"rent": "' + filled("1,", size) + '"}',
+    "open comments": lambda size: filled("{/*", size) + OFFER,
+    "many comments": lambda size: filled("{'a': 1, # it's\n", size) + OFFER,
     "blank space": lambda size: filled(" ", size) + OFFER,
     "quoted phrases": lambda size: filled("Say 'We agree on all issues. \"", size) + OFFER,
 }

@@ -37,7 +37,6 @@ def _object_pattern(depth: int) -> str:
 
 _OBJECT = re.compile(_object_pattern(_DEPTH), re.DOTALL)
 _LOOSE = re.compile(rf"{_STRING}|,{_GAP}(?=[}}\]])|True|False|None|(?=[\s/\#]){_GAP}", re.DOTALL)
-_OPENING = re.compile(r"\{[^{}:]*+:")
 _JOINTS = re.compile(r"[ *`:\u2010-]")
 _ESCAPE = re.compile(r"""(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\(.)|(")""", re.DOTALL)
 # Numbers stay text, so that 1.10 and a thousand digits both arrive as they were written.
@@ -59,13 +58,8 @@ class Offer:
 
 
 def last_object(text: str) -> dict[str, Any] | None:
-    """The last JSON object in a text. Single quotes, trailing commas and comments are accepted.
-
-    None also if a broken object follows it: that one is the offer, and the sound one may be the partner's.
-    """
+    """The last JSON object in a text. Single quotes, trailing commas and comments are accepted."""
     for found in deque(_OBJECT.finditer(text), maxlen=1):
-        if _OPENING.search(text, found.end()):
-            return None
         try:
             parsed = _DECODER.decode(found.group())
         except ValueError:
