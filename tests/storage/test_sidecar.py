@@ -81,6 +81,7 @@ def test_no_writer_starts_while_the_child_of_a_killed_one_lives(tmp_path):
             until(lambda: list(tmp_path.glob("t/*.parquet")))
             [child] = psutil.Process(writer.pid).children()
             child.suspend()
+            until(lambda: child.status() == psutil.STATUS_STOPPED)
         finally:
             writer.kill()
     try:
