@@ -11,13 +11,15 @@ from episweep.storage.fold import TIME, describe, typed
 from episweep.storage.folder import Cell, Field, Plan
 
 _TEXT, _COUNT, _REAL = pa.string(), pa.int64(), pa.float64()
+_FACTS = {"task_version": _COUNT, "label": _TEXT, "design_group": _TEXT, "planned": _COUNT, "stopped": _TEXT}
 
 
 def tables(plan: Plan, fields: dict[str, list[Field]]) -> dict[str, pa.Table]:
     cells = list(plan.cells.values())
     sampling = [[(model, _json(values)) for model, values in cell.sampling.items()] for cell in cells]
     facts = [
-        (label, c.group or None, planned(plan, c), c.stopped) for c, label in zip(cells, labels(cells), strict=True)
+        (_version(c), label, c.group or None, planned(plan, c), c.stopped)
+        for c, label in zip(cells, labels(cells), strict=True)
     ]
     launches = [
         (
@@ -34,7 +36,7 @@ def tables(plan: Plan, fields: dict[str, list[Field]]) -> dict[str, pa.Table]:
         "cells": {
             **describe(cells, fields),
             "sampling": pa.array(sampling, pa.map_(_TEXT, _TEXT)),
-            **typed(facts, {"label": _TEXT, "design_group": _TEXT, "planned": _COUNT, "stopped": _TEXT}),
+            **typed(facts, _FACTS),
         },
         "launches": typed(
             launches,
@@ -75,15 +77,20 @@ def labels(cells: Sequence[Cell]) -> list[str]:
         " ".join(f"{key}={value}" for key, value in own.items() if key in always or (cell.task, key) in varied)
         for cell, own in zip(cells, settings, strict=True)
     ]
-    # What is left differs in the content of a file, or in the task's version.
+    # What is left differs in the content of a file.
     seen: dict[str, int] = {}
     for name in names:
         seen[name] = seen.get(name, 0) + 1
     return [f"{name} #{cell.id[:6]}" if seen[name] > 1 else name for name, cell in zip(names, cells, strict=True)]
 
 
+def _version(cell: Cell) -> int | None:
+    return cell.recipe.get("version")
+
+
 def _settings(cell: Cell) -> dict[str, str]:
-    found = {"task": cell.task, "model": cell.model} | {f"roles.{role}": model for role, model in cell.roles.items()}
+    found = {"task": cell.task, "task_version": str(_version(cell)), "model": cell.model}
+    found |= {f"roles.{role}": model for role, model in cell.roles.items()}
     pending: list[tuple[str, Any]] = [("sampling", cell.sampling[cell.model]), ("task", cell.params)]
     while pending:
         key, value = pending.pop()

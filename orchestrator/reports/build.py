@@ -10,6 +10,7 @@ from episweep.authoring.report import Chart, Note, Results, Row, Section, Table
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
 from episweep.reports import cells as by_cell
+from episweep.reports import versions
 from episweep.reports.ledger import Ledger, Totals, failures_table, model_names
 from episweep.reports.schema import numeric_metrics
 from episweep.reports.values import column_names
@@ -65,9 +66,11 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
     cells = by_cell.cell_rows(results)
     sections: list[Section] = []
     covered: set[str] = set()
+    old = versions.outdated(results)
+    newest = versions.without(results, old)
     for function, names in _reports(tasks).items():
         try:
-            sections += [_checked(section) for section in function(results)]
+            sections += [_checked(section) for section in function(newest)]
             covered.update(names)
         except ConfigError:
             raise
@@ -78,7 +81,10 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
                 sections.append(Note(failure))
     if missing := sorted({cell["task"] for cell in cells} - set(tasks)):
         sections.append(Note(f"The code of {', '.join(missing)} cannot be loaded, so this is the default report."))
-    listed = [cell for cell in cells if every_cell or cell["task"] not in covered]
+    if mixed := sorted(covered & {cell["task"] for cell in cells if cell["cell_id"] in old}):
+        only = f"The report of {', '.join(mixed)} counts only the newest task version."
+        sections.insert(0, Note(f"{only} Older ones are in the tables by cell, and in the counts and cost."))
+    listed = [cell for cell in cells if every_cell or cell["task"] not in covered or cell["cell_id"] in old]
     added: list[Table | Chart] = []
     if listed:
         added.append(by_cell.metrics_table(by_cell.metric_rows(results, listed, numeric_metrics(results))))

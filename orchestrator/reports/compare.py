@@ -15,6 +15,7 @@ from episweep.reports.values import exact, plural
 
 Settings = dict[str, str]
 
+_OF_TASK = ("task.", "task_version")
 _PAIRED = """
 WITH partners AS (SELECT unnest(?::VARCHAR[]) AS a_id, unnest(?::VARCHAR[]) AS b_id, unnest(?::BIGINT[]) AS key),
 scored AS (SELECT cell_id, seed, case_id, [{metrics}] AS scores FROM cell_episodes WHERE status = 'ok'),
@@ -37,11 +38,11 @@ class Contrast:
 
 
 def settings_by_cell(results: Results) -> dict[str, Settings]:
-    """Each cell's settings under the keys of the command line."""
-    cells = results.rows("SELECT cell_id, task, model, roles, params, sampling FROM cells")
+    """Each cell's settings under the keys of the command line, and its task's version."""
+    cells = results.rows("SELECT cell_id, task, task_version, model, roles, params, sampling FROM cells")
     roles = sorted({role for cell in cells for role in cell["roles"] or {}})
     return {
-        cell["cell_id"]: {"task": cell["task"], "model": cell["model"]}
+        cell["cell_id"]: {"task": cell["task"], "task_version": str(cell["task_version"]), "model": cell["model"]}
         | {f"roles.{role}": (cell["roles"] or {}).get(role, cell["model"]) for role in roles}
         | dict(flatten("task", cell["params"]))
         | dict(flatten("sampling", json.loads((cell["sampling"] or {}).get(cell["model"]) or "{}")))
@@ -72,7 +73,7 @@ def swept(settings: Mapping[str, Settings]) -> dict[str, list[str]]:
     return {
         key: values
         for key, values in choices(settings).items()
-        if len(values) > 1 and (key in within or not key.startswith("task."))
+        if len(values) > 1 and (key in within or not key.startswith(_OF_TASK))
     }
 
 
@@ -146,7 +147,7 @@ def _partners(settings: Mapping[str, Settings], contrast: Contrast) -> tuple[lis
     def follows(cell: Settings, name: str) -> bool:
         return key == "model" and name.startswith("roles.") and cell[name] == cell["model"]
 
-    own = {"model": "sampling.", "task": "task."}.get(key, ())
+    own = {"model": ("sampling.",), "task": _OF_TASK}.get(key, ())
     varying = {name for side in sides for name in swept({cell_id: chosen[cell_id] for cell_id in side})}
 
     def belongs(cell: Settings, name: str) -> bool:

@@ -25,9 +25,6 @@ class Conversation:
         # What the model has yet to be told: it goes in front of the next game's first message.
         self._unsent = [preface] if params.system_message else [system, preface]
         self._steps = self._characters = self._truncated = self._unparsed_choices = 0
-        # No other table tells the report an episode's version. An episode without this row has the first.
-        if prompts.VERSION > 1:
-            episode.record("goal_versions", version=prompts.VERSION)
 
     async def play(self, game: Game) -> None:
         """Take turns until the game ends."""

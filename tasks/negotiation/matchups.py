@@ -63,7 +63,8 @@ def episode_key(run: str) -> str:
 
 def load(results: Results) -> list[Matchup]:
     run = run_column(results)
-    cells = results.rows(f"SELECT {run} AS run_name, * FROM cells WHERE task = 'negotiation'")
+    newest = "QUALIFY task_version = max(task_version) OVER (PARTITION BY run_name)"
+    cells = results.rows(f"SELECT {run} AS run_name, * FROM cells WHERE task = 'negotiation' {newest}")
     ended: dict[CellKey, list[Row]] = defaultdict(list)
     for game in results.rows(
         f"SELECT {run} AS run_name, cell_id, episode_id, seed, status, cause, metrics "

@@ -72,23 +72,12 @@ def _ended_episodes(results: Results) -> dict[str, list[Row]]:
     return by_cell
 
 
-def _outdated(results: Results) -> set[str]:
-    """The stored cells of any version but the run's newest: those that `resume` replaced, or that played an older."""
-    found = results.rows("SELECT cell_id FROM cells WHERE task IN ? AND stopped LIKE '%new version%'", list(TASKS))
-    if results.has_table("goal_versions"):
-        query = """
-            SELECT DISTINCT cell_id FROM cell_episodes LEFT JOIN goal_versions USING (episode_id)
-            WHERE task IN ? AND status = 'ok' AND coalesce(version, 1) < (SELECT max(version) FROM goal_versions)
-        """
-        found += results.rows(query, list(TASKS))
-    return {row["cell_id"] for row in found}
-
-
 def read_cells(results: Results) -> tuple[list[Cell], int]:
     """In the order of models, tasks, settings and sizes, with the number of older versions' episodes left out."""
     ended = _ended_episodes(results)
     rows = results.rows("SELECT * FROM cells WHERE task IN ? ORDER BY cell_id", list(TASKS))
-    outdated = _outdated(results)
+    newest = max((row["task_version"] for row in rows), default=0)
+    outdated = {row["cell_id"] for row in rows if row["task_version"] < newest}
     rows = [row for row in rows if row["cell_id"] not in outdated]
     cells = _merge(rows, ended, served={})
     if reused := {cell.condition.model for cell in cells if len(cell.cell_ids) > 1}:

@@ -25,8 +25,8 @@ def cautions(results: Results, matchups: Sequence[Matchup]) -> Iterator[Note]:
         yield Note("Some set-ups have a single game, and rows that rest on them have no interval. Add seeds.")
     if repeats := sum(matchup.repeats for matchup in matchups):
         yield Note(
-            f"{repeats} games repeat a set-up and seed after a change that the tables do not show, such as a new "
-            "task version or a redefined model. They are pooled with the earlier ones; use a new folder to part them."
+            f"{repeats} games repeat a set-up and seed after a change that the tables do not show, such as a "
+            "redefined model. They are pooled with the earlier ones; use a new folder to part them."
         )
     if failed := sum(int(game["failed_extractions"]) for game in games):
         undecided = sum(int(game["last_note_unread"]) for game in games)

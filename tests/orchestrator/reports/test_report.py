@@ -159,7 +159,35 @@ def test_cases_that_share_a_seeds_luck_do_not_pass_for_independent(tmp_path):
     assert points["n"] == 30 and points["mean_high"] - points["mean_low"] > 0.3
 
 
-def test_counts_by_model_say_so_when_an_episode_has_several(lab, quiz):
+def test_counts_by_model_say_so_when_an_episode_has_several(lab):
+    lab.run("task=negotiation", "task.max_rounds=1", "model=scripted/conceder,scripted/hardliner")
+    assert not as_json("report", lab.out)["tables"]["counts"]["caption"]
     lab.run("task=negotiation", "task.play=cross", "task.max_rounds=1", "model=scripted/conceder,scripted/hardliner")
     assert "counts once" in as_json("report", lab.out)["tables"]["counts"]["caption"]
-    assert not as_json("report", quiz)["tables"]["counts"]["caption"]
+
+
+VERSIONED = """
+def report(results):
+    counts = "SELECT " + ", ".join(f"(SELECT count(*) FROM {t}) AS {t}" for t in ("cells", "calls", "said"))
+    yield episweep.Table("own", "Own", results.rows(counts + ", avg(metrics.x) AS x FROM cell_episodes"))
+
+@task(version=VERSION, report=report)
+async def own(params, episode):
+    episode.record("said", text=await episode.agent("a").reply("Hi"))
+    return {"x": VERSION}
+"""
+
+
+def test_two_versions_of_a_task_are_neither_pooled_nor_paired(lab):
+    models = {"models": {name: {"id": "scripted/echo", "sampling": {"seed": n}} for n, name in enumerate("ab")}}
+    for version, model in [(1, "a"), (2, "b")]:
+        own = lab.task(VERSIONED.replace("VERSION", str(version)))
+        lab.run(own, models, model=model, seed=range(5 - version))
+    report = as_json("report", lab.out)
+    assert rows_of(report, "own") == [{"cells": 1, "calls": 3, "said": 3, "x": 2}]
+    assert report["scored"] == 7 and any("only the newest" in note for note in report["notes"])
+    assert "task_version=1" in lab.command("report", lab.out).output()
+    assert "No two cells" in lab.command("compare", lab.out, "model=a,b", code=2).errors()
+    lab.resume()
+    assert [row["difference"] for row in rows_of(as_json("compare", lab.out, "model=a,b"), "comparison")] == [0]
+    assert [row["difference"] for row in rows_of(as_json("compare", lab.out, "task_version=1,2"), "comparison")] == [1]

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import episweep
 from episweep import Chart, ConfigError, Note, Results
 from episweep.cli.report import report as report_command
-from episweep.tasks.goal_directedness import TASKS, episodes, prompts
+from episweep.tasks.goal_directedness import TASKS, episodes
 from episweep.tasks.goal_directedness.analysis.capabilities import SUBTASKS
 from episweep.tasks.goal_directedness.episodes import report, transcript
 from support.server import Canned, Server
@@ -177,7 +177,6 @@ def upgrade(monkeypatch):
     """Act as a later release, whose tasks have version 2."""
 
     def upgrade():
-        monkeypatch.setattr(prompts, "VERSION", 2)
         for name in TASKS:
             monkeypatch.setattr(episodes, name, replace(getattr(episodes, name), version=2))
 
