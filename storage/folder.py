@@ -16,6 +16,7 @@ FORMAT = 1
 SETUP_LENGTH = 12
 # Matches only the names that the store gives, since users and other tools leave files beside them.
 SERIAL = "[0-9]" * 8
+SUPERSEDED = "The task has a new version."
 # Views and folders of Episweep's own, which a task's table cannot be named after.
 RESERVED = frozenset(
     {

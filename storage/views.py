@@ -21,8 +21,10 @@ from episweep.storage.regroup import by_episode
 
 _PLANNED = ("cells", "launches", "prices")
 _CELLS = """
-    SELECT * EXCLUDE (stopped, scored, failed), coalesce(scored, 0) AS scored, coalesce(failed, 0) AS failed,
-        planned - coalesce(scored + failed, 0) AS pending, stopped
+    SELECT * EXCLUDE (stopped, scored, failed)
+        REPLACE (if(stopped = {superseded}, coalesce(scored + failed, 0), planned) AS planned),
+        coalesce(scored, 0) AS scored, coalesce(failed, 0) AS failed,
+        if(stopped = {superseded}, 0, planned - coalesce(scored + failed, 0)) AS pending, stopped
     FROM (SELECT *, row_number() OVER () AS place FROM ({cells})) LEFT JOIN (
         SELECT cell_id, count(*) FILTER (status = 'ok') AS scored, count(*) FILTER (status = 'failed') AS failed
         FROM ({members}) GROUP BY cell_id
@@ -127,7 +129,8 @@ class _Snapshot:
         queries["cell_episodes"] = queries["episodes"]
         if len({cell.setup for cell in cells.values()}) < len(cells):
             queries["cell_episodes"] = _MEMBERS.format(spans=self._spill(overview.spans(self._plan)), **queries)
-        counted = _CELLS.format(cells=queries["cells"], members=queries["cell_episodes"])
+        superseded = _literal(files.SUPERSEDED)
+        counted = _CELLS.format(cells=queries["cells"], members=queries["cell_episodes"], superseded=superseded)
         return queries | {"cells": f"SELECT * EXCLUDE (place) FROM ({counted})"}
 
     def _spill(self, table: pa.Table) -> str:

@@ -2,11 +2,13 @@
 
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 import click
 
 from episweep.results import status as reading
+from episweep.storage.folder import is_run
 from episweep.terminal import inert, money
 
 
@@ -31,11 +33,17 @@ def status(run: str, as_json: bool) -> None:
         "Failures": ", ".join(f"{count:,} {cause}" for cause, count in found["failures"].items()),
         "Waiting for": found["waiting_for"],
         "Stopped": found["stopped"],
-        "To go on": found["pending"] and not found["live"] and f"episweep resume {shlex.quote(run)}",
+        "To go on": found["pending"] and not found["live"] and _next(run),
     }
     for name, text in lines.items():
         if text:
             click.echo(inert(f"{name:<12}{text}"))
+
+
+def _next(run: str) -> str:
+    if is_run(Path(run).expanduser()):
+        return f"episweep resume {shlex.quote(run)}"
+    return f'resume each of: episweep sql {shlex.quote(run)} "SELECT DISTINCT run FROM cells WHERE pending > 0"'
 
 
 def _batches(batches: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from episweep.authoring.report import Note, Results, Row, Table
 from episweep.reports.values import dollars, plural
+from episweep.results.status import episode_counts
 
 _MOST_WARNINGS = 10
 
@@ -60,13 +61,8 @@ class Ledger:
         """)
 
     def totals(self) -> Totals:
-        (counts,) = self._results.rows("""
-            SELECT count(*) FILTER (status = 'ok') AS scored, count(*) FILTER (status = 'failed') AS failed,
-                   (SELECT coalesce(sum(pending), 0) FROM cells) AS pending
-            FROM episodes
-        """)
         money = {name: value for name, value in self._all.items() if name in Totals.__dataclass_fields__}
-        return Totals(planned=sum(counts.values()), **counts, **money)
+        return Totals(**episode_counts(self._results), **money)
 
     def table(self) -> Table:
         cached = ("cache_share", "cache_saved_usd") if self._all["cache_share"] or self._all["cache_saved_usd"] else ()

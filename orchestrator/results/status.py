@@ -12,12 +12,13 @@ from episweep.results.tables import connect
 from episweep.storage import dockets
 from episweep.storage.folder import has_writer, read_plan, runs_in
 
-_COUNTS = """
-    SELECT (SELECT coalesce(sum(planned), 0) FROM cells) AS planned,
-        (SELECT coalesce(sum(scored), 0) FROM cells) AS scored,
-        (SELECT coalesce(sum(failed), 0) FROM cells) AS failed,
-        (SELECT coalesce(sum(pending), 0) FROM cells) AS pending,
-        count(*) AS calls, sum(cost_usd) AS cost_usd,
+_EPISODES = """
+    SELECT count(*) FILTER (status = 'ok') AS scored, count(*) FILTER (status = 'failed') AS failed,
+        (SELECT coalesce(sum(pending), 0) FROM cells) AS pending
+    FROM episodes
+"""
+_MONEY = """
+    SELECT count(*) AS calls, sum(cost_usd) AS cost_usd,
         count(*) FILTER (cost_usd IS NULL AND status != 'lost') AS unpriced_calls,
         count(*) FILTER (status = 'lost') AS lost_calls,
         coalesce(sum(reserved_usd) FILTER (status = 'lost'), 0) AS lost_reserved_usd
@@ -32,10 +33,16 @@ _LONGEST = """
 _FAILURES = "SELECT cause, count(*) AS n FROM episodes WHERE status = 'failed' GROUP BY ALL ORDER BY n DESC, cause"
 
 
+def episode_counts(results: Results) -> dict[str, int]:
+    """An ended episode counts once, however many cells share it."""
+    (counts,) = results.rows(_EPISODES)
+    return {"planned": sum(counts.values()), **counts}
+
+
 def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """Counts are summed over cells. `cost_usd` is None if no call has a known cost."""
+    """`cost_usd` is None if no call has a known cost."""
     with closing(connect(folder)) as db:
-        found = Results(db).rows(_COUNTS)[0]
+        found: dict[str, Any] = episode_counts(Results(db)) | Results(db).rows(_MONEY)[0]
         found["failures"] = {row["cause"]: row["n"] for row in Results(db).rows(_FAILURES)}
         runs = runs_in(Path(folder).expanduser())
         found["batches"] = _batches(db, runs, found["pending"])

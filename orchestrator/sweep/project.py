@@ -13,14 +13,13 @@ from episweep import catalog
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
 from episweep.storage import seeds
-from episweep.storage.folder import Cell, Plan
+from episweep.storage.folder import SUPERSEDED, Cell, Plan
 from episweep.sweep import sources, typed
 from episweep.sweep.blobs import Blobs, fingerprint
 from episweep.sweep.cells import Cases, CellMaker, Player, recipe_of
 from episweep.sweep.schema import Api, Operation
 from episweep.sweep.sources import Source
-
-SUPERSEDED = "The task has a new version."
+from episweep.terminal import say
 
 
 class Kept(Struct):
@@ -59,11 +58,11 @@ class Project:
         self._named = set(entries)
         for name, entry in entries.items():
             own = _checked(Api, entry["api"], f"models.{name}.api")
-            self.kept.own_apis[name] = typed.merged(self.kept.own_apis.get(name, {}), own)
+            self.kept.own_apis[name] = _updated(name, self.kept.own_apis.get(name, {}), own)
         given = _checked(Operation, given, "")
         self._given_api = given.get("api", {})
         earlier = self.kept.operation
-        if "base_url" in self._given_api:
+        if _moves(earlier.get("api", {}), self._given_api):
             # Another server: a model that is new to the run inherits no key, quota or price from the last one.
             earlier = {key: value for key, value in earlier.items() if key != "api"}
         whole = typed.merged(earlier, given)
@@ -131,10 +130,18 @@ class Project:
             else:
                 kept.seeds, kept.spare = old.seeds, old.spare
             models |= cell.sampling.keys()
-        for name in models:
-            earlier = self.kept.shared_apis.get(name, self.kept.operation.get("api", {}))
-            self.kept.shared_apis[name] = typed.merged(earlier, self._given_api)
+        for name in sorted(models):
+            earlier = self.kept.shared_apis[name] if name in self.kept.shared_apis else self._inherited(name)
+            self.kept.shared_apis[name] = _updated(name, earlier, self._given_api)
         self.plan.settings = msgspec.to_builtins(self.kept)
+
+    def _inherited(self, model: str) -> dict[str, Any]:
+        """What a model that is new to the run takes from earlier commands. Another's price would defeat the budget."""
+        api = {key: value for key, value in self.kept.operation.get("api", {}).items() if key != "price"}
+        is_placed = "base_url" in self._given_api or self.kept.own_apis.get(model, {}).get("base_url")
+        if api.get("base_url") and not is_placed:
+            _warn(model, f"goes to this run's server, {api['base_url']}. For its own, add api.base_url=null.")
+        return api
 
     def check_named_models(self, defined: Iterable[str]) -> None:
         """Settings for a misspelt model would leave the real one without its quota or price."""
@@ -144,11 +151,16 @@ class Project:
     def stored_cells(self) -> list[Cell]:
         """Every cell of the run. One made for another version of its task is replaced by one for this version."""
         maker, current = CellMaker(self.plan, self.blobs, None), []
+        renewed: dict[str, int] = {}
         for cell in list(self.plan.cells.values()):
             if (recipe := recipe_of(cell)).version != (task := self.tasks[cell.task]).version:
+                if cell.stopped != SUPERSEDED:
+                    renewed[cell.task] = task.version
                 cell.stopped, recipe.version = SUPERSEDED, task.version
                 cell = maker.identified(task, cell, recipe)
             current.append(cell)
+        for name, version in renewed.items():
+            say(f"Warning: '{name}' is now at version {version}. Episodes of other versions are bought again for it.")
         self.adopt(current)
         return [self.plan.cells[id] for id in dict.fromkeys(cell.id for cell in current)]
 
@@ -163,6 +175,24 @@ class Project:
         if (digest := cell.recipe["cases"]) and digest not in self._cases:
             self._cases[digest] = msgspec.json.decode(self.blobs.read(digest), type=Cases)
         return self._cases.get(digest, {})
+
+
+def _warn(model: str, text: str) -> None:
+    if not model.startswith("scripted/"):
+        say(f"Warning: {model} {text}")
+
+
+def _moves(api: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
+    return "base_url" in given and given["base_url"] != api.get("base_url")
+
+
+def _updated(model: str, api: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's `api` settings. Another address may be the same server restarted; the provider's own is not."""
+    if _moves(api, given) and not given["base_url"]:
+        api = {}
+    elif _moves(api, given) and api.get("price") and "price" not in given:
+        _warn(model, f"keeps its stated price at {given['base_url']}. If that differs there, set api.price.")
+    return typed.merged(api, given)
 
 
 def _check_together(operation: Operation, given: Mapping[str, Any]) -> None:
