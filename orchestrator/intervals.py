@@ -1,6 +1,7 @@
 """Means with 95% intervals. DuckDB reduces the episodes to a few sums, and these formulas finish the job."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import sqrt
 from statistics import NormalDist
 from typing import Any
@@ -31,8 +32,8 @@ residuals AS (SELECT centres.*, part, total - size * mean AS r FROM parts JOIN c
 SELECT key, metric, n, mean, constant, "binary", magnitude, count(*) FILTER (part = 'cluster') AS clusters,
        sum(r * r) FILTER (part = 'cluster') AS squares, sum(r * r * r) FILTER (part = 'cluster') AS cubes,
        count(*) FILTER (part = 'seed') AS seeds,
-       coalesce(sum(r * r) FILTER (part = 'seed') * seeds / nullif(seeds - 1, 0)
-                - sum(r * r) FILTER (part = 'value'), 0) AS seed_squares
+       coalesce(sum(r * r) FILTER (part = 'seed') * seeds / nullif(seeds - 1, 0), 0) AS seed_squares,
+       coalesce(sum(r * r) FILTER (part = 'value'), 0) AS value_squares
 FROM residuals GROUP BY key, metric, n, mean, constant, "binary", magnitude
 """
 
@@ -42,7 +43,7 @@ class Moments:
     """`n` values in clusters. `squares` and `cubes` sum the powers of each cluster's residual.
 
     A seed draws the same random numbers in every case, so cases are not independent where the seed matters.
-    `seed_squares` is how much more the totals of the `seeds` vary than independent values would make them.
+    `seed_squares` is how much the totals of the `seeds` vary; independent values would make that `value_squares`.
     """
 
     n: int
@@ -55,22 +56,30 @@ class Moments:
     cubes: float
     seeds: int = 0
     seed_squares: float = 0
+    value_squares: float = 0
 
-    @property
-    def _variances(self) -> tuple[float, float]:
-        return self.squares / self.n**2 * self.clusters / (self.clusters - 1), max(self.seed_squares, 0) / self.n**2
+    @cached_property
+    def _spread(self) -> tuple[float, float]:
+        between = self.squares / self.n**2 * self.clusters / (self.clusters - 1)
+        added = max(self.seed_squares - self.value_squares, 0) / self.n**2
+        # Satterthwaite's degrees of freedom, where both clusters and seeds add variance.
+        share = added / (between + added) if added else 0
+        options = [(between + added, 1 / ((1 - share) ** 2 / (self.clusters - 1) + share**2 / max(self.seeds - 1, 1)))]
+        # A few cases that agree would otherwise hide part of the spread between seeds.
+        if self.seeds > 1:
+            options.append((self.seed_squares / self.n**2, self.seeds - 1))
+        spreads = [(variance, float(stdtrit(freedom, 0.975))) for variance, freedom in options]
+        return max(spreads, key=lambda spread: spread[0] * spread[1] ** 2)
 
     @property
     def variance(self) -> float:
         """The variance of the mean, robust to any correlation within a cluster or a seed."""
-        return sum(self._variances)
+        return self._spread[0]
 
     @property
     def t(self) -> float:
-        """Student's quantile, on Satterthwaite's degrees of freedom where both clusters and seeds add variance."""
-        share = self._variances[1] / self.variance if self._variances[1] else 0
-        freedom = 1 / ((1 - share) ** 2 / (self.clusters - 1) + share**2 / max(self.seeds - 1, 1))
-        return float(stdtrit(freedom, 0.975))
+        """Student's quantile for that variance."""
+        return self._spread[1]
 
     @property
     def effective_size(self) -> float:

@@ -95,3 +95,10 @@ def test_intervals_cover_a_mean_whether_cases_or_seeds_drive_it(by_case, by_seed
     scores = (scores + rng.normal(scale=0.5, size=scores.shape)).reshape(1000, -1)
     samples = reduced(scores, np.repeat(range(12), 6), np.tile(range(6), 12))
     assert 0.93 <= coverage(mean_interval, samples, 0) <= 0.99
+
+
+def test_two_cases_that_agree_hide_none_of_the_spread_between_seeds():
+    by_seed = np.random.default_rng(0).normal(size=(4000, 30))
+    design = np.repeat(range(2), 30), np.tile(range(30), 2)
+    assert 0.935 <= coverage(mean_interval, reduced(np.tile(by_seed, 2), *design), 0) <= 0.98
+    assert 0.935 <= coverage(rate_interval, reduced(np.tile(by_seed > 0, 2), *design), 0.5) <= 0.99
