@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, inf
 from statistics import fmean
 
 from episweep.engine.routes import Pool, Route
@@ -44,6 +44,7 @@ class Estimate:
     """`totals` has `calls`, `usd`, `seconds`, `cpu`, and each `(pool, unit)`. `cells` has the first two by cell.
 
     `longest` is the time of one episode of the slowest cell, and `depth` its calls in a row through a batch API.
+    `held` is the most that one episode reserves for one round of that, and `left` what the budget has.
     At each of up to `checkpoints` looks at the precision, all episodes must end before more begin.
     """
 
@@ -53,6 +54,8 @@ class Estimate:
     longest: Range = field(default_factory=Range)
     depth: Range = field(default_factory=Range)
     episodes: Range = field(default_factory=Range)
+    held: float = 0.0
+    left: float = inf
     checkpoints: int = 0
 
 
@@ -84,6 +87,7 @@ def estimate(works: Sequence[Work]) -> Estimate:
         if any(route.is_batched for route in work.routes.values()):
             depth = max(sample.depth for group in evidence.groups for sample in group)
             found.depth = _most([found.depth, bracket([depth], evidence.below, evidence.above)])
+            found.held = max(found.held, episode.get("held", Range()).high / max(depth, 1))
     for (name, _), parts in measured.items():
         found.totals[name] += extrapolate(parts)
     return found
@@ -112,6 +116,10 @@ def _load(work: Work, sample: Sample) -> Load:
         is_reported = use.cost_usd is not None and route.endpoint and route.endpoint.provider == "openrouter"
         cost = use.cost_usd if work.evidence.basis == OWN and (cost is None or is_reported) else cost
         load["unpriced" if cost is None else "usd"] += 1 if cost is None else cost
+        if route.is_batched and route.price:
+            # A request reserves a token for each byte, and an episode's last is about twice its mean.
+            size, cap = 64 + ceil(8 * (use.input or 0) / use.calls), cap_of(sampling) or route.output_limit()
+            load["held"] += use.calls * route.price.bound(size, cap, batch=True)
         if route.endpoint and not route.is_batched:
             tokens = (use.input or 0) - (use.cache_read if endpoints.exempts_cache_reads(route.endpoint) else 0)
             reserved = use.calls * (cap_of(sampling) or 0) if endpoints.counts_max_tokens(route.endpoint) else 0
@@ -136,8 +144,22 @@ def rounds(found: Estimate, concurrency: int) -> Range | None:
     """How many batches the episodes wait for, one after another."""
     if not found.depth.high:
         return None
-    waves = (ceil(count / concurrency) for count in (found.episodes.low, found.episodes.middle, found.episodes.high))
-    return found.depth * (Range(*waves) + Range(0, found.checkpoints / 2, found.checkpoints))
+    low, middle = (ceil(count / concurrency) for count in (found.episodes.low, found.episodes.middle))
+    waves = Range(low, middle, _most_waves(found, concurrency))
+    return found.depth * (waves + Range(0, found.checkpoints / 2, found.checkpoints))
+
+
+def _most_waves(found: Estimate, concurrency: int) -> int:
+    """Under a budget, the scheduler starts few episodes until some have ended, then as many as can be reserved for."""
+    todo, left, cost = ceil(found.episodes.high), found.left, found.totals["usd"].high
+    if left == inf or not (found.held and cost):
+        return ceil(todo / concurrency)
+    each, waves = cost / todo, 0
+    room = max(10 * found.held, 10 * each, 50 * cost / found.totals["calls"].high)
+    while todo > 0 and (left > 0 or not waves):
+        size = max(1, min(concurrency, int(0.9 * left / room)))
+        todo, left, waves, room = todo - size, left - size * each, waves + 1, found.held + 2 * each
+    return waves
 
 
 def hours(

@@ -126,10 +126,12 @@ def _limits(
 ) -> dict[str, Any]:
     operation, concurrency = project.operation, concurrency_of(project, routes)
     quotas = _quotas(routes, runs)
+    if operation.budget.usd is not None:
+        found.left = max(0.0, operation.budget.usd - spent)
     hours, limit = estimates.hours(found, concurrency, operation.engine, quotas) if routes else (Range(), None)
     budget, cost = None, found.totals["usd"]
     if (cap := operation.budget.usd) is not None:
-        left = max(0.0, cap - spent)
+        left = found.left
         is_enough = False if cost.low > left else None if cost.high > left or found.unpriced else True
         budget = {"usd": cap, "left_usd": left, "is_enough": is_enough}
         limit = f"budget.usd={cap:g}" if cost.middle > left else limit

@@ -147,6 +147,20 @@ def test_batch_rounds_count_calls_in_a_row_and_waves_of_episodes(lab, plan):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("times", [1.3, 4, 100])
+def test_the_rounds_that_a_budget_adds_are_within_the_range(lab, plan, times):
+    with Server() as server:
+        sweep = [lab.talk, "task.turns=2", "model=openai/m", "api.batch=true", "sampling.max_tokens=20"]
+        sweep += server.overrides()
+        pilot = lab.run(*sweep, "seed=range(1000,1020)", out=lab.folder / "pilot")
+        sweep += ["seed=range(100)", f"budget.usd={5 * times * pilot.cost_usd}"]
+        rounds = plan(*sweep, "--pilot", str(pilot.folder))["batch_rounds"]
+        assert lab.run(*sweep).scored == 100
+    sent = lab.one("SELECT count(DISTINCT batch_id) FROM calls")
+    assert holds(rounds, sent) and rounds["high"] <= 4 * sent
+
+
+@pytest.mark.slow
 def test_with_a_precision_the_seeds_are_only_a_bound(lab, plan):
     sweep = (lab.task(RAMBLE), "model=scripted/echo", "seed=range(500)", "precision.metric=long")
     assert plan(*sweep, "precision.half_width=0.2")["episodes"] == {"low": 30, "high": 500}
