@@ -42,7 +42,7 @@ class Standing:
     taken: Seeds
     bound: Seeds
     stopped: str | None
-    is_short: bool  # it ran out of seeds
+    is_short: bool  # it ran out of seeds, and more of them would help
     is_held: bool  # an earlier round of this command left its group unfinished
 
 
@@ -76,7 +76,7 @@ def survey(
         count, looks = decide(scores, precision.half_width, begun)
         for at, (cell, bound) in enumerate(zip(group, bounds, strict=True)):
             reason = _reason(looks[at], precision.metric, precision.half_width, len(group) > 1) if looks else None
-            is_short = bool(looks and not looks[at].is_enough)
+            is_short = bool(looks and looks[at].sample and not looks[at].is_enough)
             found.standings[cell.id] = Standing(seeds.first(bound, count), bound, reason, is_short, is_held)
     return found
 

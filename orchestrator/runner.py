@@ -73,6 +73,7 @@ class Runner:
         self._driver: Driver | None = None
         self._turn = threading.RLock()
         self._launched: Any = None
+        self._is_closed = False
         plan = self._open().plan if is_run(folder) else stored_plan(folder)
         try:
             self.project = Project(plan, folder.absolute(), given)
@@ -81,6 +82,8 @@ class Runner:
             raise
 
     def _open(self) -> Store:
+        if self._is_closed:
+            raise ConfigError(f"This session is closed. Open another with out={self.folder}.")
         try:
             self._store = self._store or Store(self.folder.absolute())
         except (StoreError, PermissionError, NotADirectoryError, FileNotFoundError) as error:
@@ -159,6 +162,7 @@ class Runner:
 
     def close(self) -> None:
         driver, store, self._driver, self._store = self._driver, self._store, None, None
+        self._is_closed = True
         try:
             if driver:
                 driver.close()

@@ -61,17 +61,15 @@ class Session:
     def __init__(self, *settings: Setting, resume_with: Sequence[str] | None = None, **keywords: Any) -> None:
         self._settings = [*settings, keywords]
         self._layers = layers.read(self._settings)
-        given = self._layers.operational()
-        self.folder = folder_of(given)
-        self._runner = Runner(self.folder, given)
+        self._given = self._layers.operational()
+        self.folder = folder_of(self._given)
+        self._runner = Runner(self.folder, self._given)
         self._project = self._runner.project
         try:
             self._expansion = Expansion(self._project, self._layers)
             self._project.check_code()
             self.task, self.params, _ = self._expansion.first()
-            grids = self._layers.grids
-            varied = (key for grid in grids for key in grid if len(grid[key]) > 1 or grid[key] != grids[0].get(key))
-            self.swept = [".".join(key) for key in dict.fromkeys(varied)]
+            self.swept = self._layers.swept()
             self.seed = seeds_of(self._layers.grids[0].get(("seed",), [0]))[0][0]
             if resume_with:
                 self._project.kept.resume_with, self._project.kept.directory = list(resume_with), str(Path.cwd())
@@ -87,7 +85,10 @@ class Session:
             chosen = layers.read([*self._settings, *settings, keywords])
             if folder_of({"out": str(self.folder)} | chosen.operational()) != self.folder:
                 raise ConfigError("A session holds one run. Open another for another `out`.")
-            project.configure(chosen.operational())
+            # Only what this call names, or the session's own settings would undo an earlier call's.
+            named = {key for grid in layers.read([*settings, keywords]).grids for key in grid}
+            project.configure(given := typed.merged(self._given, chosen.operational(named)))
+            self._given = given
             expansion = Expansion(project, chosen)
             project.check_code()
         cells = expansion.cells()
@@ -129,6 +130,8 @@ class Session:
                 made[key] = cell, {id: case for case, (id, _) in self._project.cases(cell).items()} or {None: ""}
             cell, cases = made[key]
             if trial.case_id not in cases:
+                if None in cases:
+                    raise ConfigError(f"The task '{cell.task}' has no cases. Leave out the trial's case_id.")
                 raise unknown("case", str(trial.case_id), map(str, cases))
             picks[cell.id][cases[trial.case_id]].append(seed := seeds_of([trial.seed])[0][0])
             ids.append(f"{cell.stem(cases[trial.case_id])}-{seed}")

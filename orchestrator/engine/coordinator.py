@@ -281,10 +281,10 @@ class Coordinator:
     def out_of_money(self, play: Play, bound: float) -> None:
         if not self._is_broke:
             self._is_broke = True
-            smaller = " or lower sampling.max_tokens" if bound > self.purse.cap / 20 else ""
+            smaller = " A new sweep with lower max_tokens would reserve less." if bound > self.purse.cap / 20 else ""
             self._report(
                 f"The budget of ${self.purse.cap:g} has ${max(0, self.purse.left):.4f} left, and the next call could "
-                f"cost ${bound:.4f}. Resume with a higher budget.usd{smaller}.",
+                f"cost ${bound:.4f}. Resume with a higher budget.usd.{smaller}",
                 3,
             )
         self.abort(play)

@@ -1,6 +1,7 @@
 """Puts a run's report together: each study's own sections, then the counts and cost that every report has."""
 
 import traceback
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,8 +62,25 @@ def _mark_label(label: str, renamed: Mapping[str, str]) -> str:
     )
 
 
+class _Options(UserDict[str, str]):
+    """Notes which options are looked at, so that a misspelt one does not pass in silence."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        super().__init__(given)
+        self.unread = set(given)
+
+    def __getitem__(self, key: str) -> str:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self.unread -= {key}
+        return super().__contains__(key)
+
+
 def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every_cell: bool = False) -> Report:
     """A task without a working report of its own gets the tables by cell. With `every_cell`, all tasks do."""
+    results = replace(results, options=(options := _Options(results.options)))
     cells = by_cell.cell_rows(results)
     sections: list[Section] = []
     covered: set[str] = set()
@@ -92,6 +110,8 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
     if covered:
         added.append(by_cell.counts_table(cells))
     added.append(by_cell.stopped_table(cells))
+    if options.unread:
+        sections.insert(0, Note(f"Options that no part of this report uses: {', '.join(sorted(options.unread))}."))
     return frame(title, results, cells, [*sections, *(section for section in added if section.rows)])
 
 

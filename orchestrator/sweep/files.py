@@ -13,6 +13,7 @@ SHIPPED = Path(episweep.conf.__file__).parent
 _MAX_BYTES = 1 << 20
 _MAX_NODES = 200_000
 _MAX_NESTING = 40
+_OTHER_BASE = re.compile(r"[-+]?(0+[1-7][0-7]+|[1-9]\d*(:[0-5]?\d)+)")
 _SECTIONS = ("api", "budget", "engine", "models", "precision", "roles", "sampling")
 
 
@@ -33,7 +34,7 @@ def read(path: Path) -> dict[str, Any]:
     from omegaconf.errors import OmegaConfBaseException
 
     try:
-        _check_size(text := text_of(path))
+        _check(text := text_of(path))
         content = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
@@ -46,8 +47,8 @@ def read(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items() if value is not None or key not in _SECTIONS}
 
 
-def _check_size(text: str) -> None:
-    """Count the nodes that aliases stand for, before anything expands them."""
+def _check(text: str) -> None:
+    """Refuse numbers that YAML would misread. Count the nodes that aliases stand for, before anything expands them."""
     import yaml
 
     sizes: dict[str | None, int] = {}
@@ -56,6 +57,9 @@ def _check_size(text: str) -> None:
     for event in yaml.parse(text):
         if isinstance(event, yaml.NodeEvent) and not opened and not isinstance(event, yaml.MappingStartEvent):
             raise ValueError("it must hold `key: value` lines, with an ordinary space after each colon")
+        if isinstance(event, yaml.ScalarEvent) and not event.style and _OTHER_BASE.fullmatch(event.value):
+            read_as = yaml.safe_load(event.value)
+            raise ValueError(f"YAML reads {event.value} as {read_as}. Quote it, or write a plain number")
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, count))
             sizes[event.anchor] = _MAX_NODES

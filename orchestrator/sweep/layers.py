@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ Setting = str | os.PathLike[str] | Mapping[str, Any]
 _WHOLE, _SECTION, _VALUES = range(3)
 _MAX_GROUP_DEPTH = 10
 _TASK = ("task", "name")
+_REFERENCE = re.compile(r"(?<!\\)\$\{([\w.]+)\}")
 _INTERPOLATION = r"It can name any key but `seed`. Write \${ for the signs themselves."
 
 
@@ -30,17 +31,27 @@ class Layers:
     home: Path | None
     on_file: set[str]
 
-    def operational(self) -> dict[str, Any]:
-        """The operational settings, as one tree."""
+    def operational(self, only: Container[Key] | None = None) -> dict[str, Any]:
+        """The operational settings, or `only` these of them, as one tree."""
         found: Grid = {}
         for grid in self.grids:
             for key, values in grid.items():
                 if is_operational(key) and (len(values) != 1 or found.setdefault(key, values) != values):
                     own = f" For one model's own, set models.NAME.{'.'.join(key)}." if key[0] == "api" else ""
                     raise ConfigError(f"{'.'.join(key)} changes no result, so it cannot be swept. Give one value.{own}")
+        swept = set(self.swept())
+        for key, (value,) in found.items():
+            if used := swept.intersection(_REFERENCE.findall(str(value))):
+                raise ConfigError(f"{'.'.join(key)} has one value for the whole sweep. Take {min(used)} out of it.")
         first = {key: values[0] for key, values in (self.grids[0] | found).items()}
         tree = nested(first)
-        return nested({key: _at(tree, key) for key in found}, resolve=False)
+        return nested({key: _at(tree, key) for key in found if only is None or key in only}, resolve=False)
+
+    def swept(self) -> list[str]:
+        """The keys that take several values."""
+        grids = self.grids
+        varied = (key for grid in grids for key in grid if len(grid[key]) > 1 or grid[key] != grids[0].get(key))
+        return [".".join(key) for key in dict.fromkeys(varied)]
 
     def resolved(self) -> dict[str, Any]:
         """The settings as a sweep file would give them: what all grids share, and the rest under `sweep`."""

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from episweep import Session, Stopped, Trial
+from episweep import ConfigError, Session, Stopped, Trial
 from support.server import Server
 
 
@@ -24,6 +24,24 @@ def test_batches_share_one_budget_and_ended_episodes_are_read_back(lab):
                 session.play(Trial(seed) for seed in range(100))
         assert server.ledger()["usd"] <= 0.01
     assert lab.sql("FROM curve") == [("round", 1)]
+
+
+def test_a_budget_that_a_sweep_sets_holds_for_all_later_calls(lab):
+    with Server() as server:
+        settings = [lab.talk, "model=openai/m", "sampling.max_tokens=20", "budget.usd=1", *server.overrides()]
+        with Session(*settings, out=lab.out) as session:
+            session.sweep("budget.usd=0.005")
+            assert session.sweep(seed=range(30)).exit_code == 3 and server.ledger()["usd"] <= 0.005
+            assert session.sweep("budget.usd=1", seed=range(30)).scored == 30
+
+
+def test_a_case_that_cannot_be_and_a_closed_session_are_refused(lab):
+    with Session(lab.talk, "model=scripted/echo", out=lab.out) as session:
+        session.play([Trial(0)])
+        with pytest.raises(ConfigError, match="has no cases"):
+            session.play([Trial(1, case_id="x")])
+    with pytest.raises(ConfigError, match="is closed"):
+        session.play([Trial(1)])
 
 
 def test_a_sweep_runs_inside_a_running_event_loop(lab):

@@ -191,3 +191,8 @@ def test_two_versions_of_a_task_are_neither_pooled_nor_paired(lab):
     lab.resume()
     assert [row["difference"] for row in rows_of(as_json("compare", lab.out, "model=a,b"), "comparison")] == [0]
     assert [row["difference"] for row in rows_of(as_json("compare", lab.out, "task_version=1,2"), "comparison")] == [1]
+
+
+def test_an_option_that_nothing_uses_is_named(quiz):
+    notes = as_json("report", quiz, "score=won", "scroe=won")["notes"]
+    assert "Options that no part of this report uses: scroe." in notes

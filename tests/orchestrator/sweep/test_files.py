@@ -170,6 +170,8 @@ def test_a_file_as_people_save_it_gives_the_same_sweep(write, saved):
         ("", "Name a task"),
         (HEAD + "task.answer: no", "task.answer.*YAML reads no as false"),
         (HEAD + "task.label: 1.10", "task.label must be text.*quotes"),
+        (HEAD + "seed: 010", "YAML reads 010 as 8"),
+        (HEAD + "sweep: {seed: [1:30]}", "YAML reads 1:30 as 90"),
         (HEAD + "task.label: ???", "task.label is marked"),
         (HEAD + "seed: [1, 2]", "under `sweep:`"),
         (HEAD + "sweep: [1, 2]", "`sweep` must map"),

@@ -159,6 +159,7 @@ def test_operational_keys_persist_until_overridden(lab):
         ("concurrency=0", ["concurrency must be a number above 0"]),
         ("budget.usd=-1", ["usd must be"]),
         ("concurrency=1,2", ["concurrency", "cannot be swept"]),
+        ("task.turns=1,2 api.pool=p${task.turns}", ["api.pool has one value", "task.turns"]),
         ("api.rpm=1,2", ["cannot be swept", "models.NAME.api.rpm"]),
         ("api.base_url=localhost:8000", ["http://"]),
         ("seed", ["seed", "An override needs `=`"]),
