@@ -55,6 +55,7 @@ def test_a_rare_outcome_stops_far_sooner_than_an_even_one_and_the_report_says_wh
     assert f"Reached ±0.05 at {even} seeds" in CliRunner().invoke(main, ["report", str(lab.out)]).stdout
 
 
+@pytest.mark.slow
 def test_a_smaller_half_width_adds_seeds_and_a_larger_one_drops_none(lab):
     task = lab.task(COIN)
     wide = lab.run(task, *FREE, "precision.half_width=0.1").scored

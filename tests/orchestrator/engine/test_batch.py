@@ -55,6 +55,7 @@ def test_more_episodes_than_the_usual_concurrency_share_a_round(lab):
 
 
 @both
+@pytest.mark.slow
 def test_only_what_expired_or_failed_is_sent_again(lab, model):
     with Server(batch_errors=0.15, batch_expired=0.15) as server:
         assert lab.run(*sweep(lab, server, model, seeds=20, turns=2)).scored == 20
@@ -112,6 +113,7 @@ def test_a_crash_between_a_batchs_rows_and_its_dockets_removal_doubles_nothing(l
 
 @both
 @pytest.mark.parametrize("event", ["create", "created", "poll", "results"])
+@pytest.mark.slow
 def test_a_broken_connection_buys_nothing_twice(lab, model, event):
     times = itertools.count()
     with Server(on_batch=lambda seen: Canned(reset=True) if seen == event and next(times) < 1 else None) as server:
@@ -188,6 +190,7 @@ def test_a_round_is_split_to_fit_the_size_limits(lab, monkeypatch, limit, value)
 
 
 @pytest.mark.parametrize("setting", ["batch_size", "batch_queue"])
+@pytest.mark.slow
 def test_a_providers_lower_limits_are_learned(lab, setting):
     with Server(batch_seconds=0.1, **{setting: 4}) as server:
         assert lab.run(*sweep(lab, server, turns=1)).scored == 10

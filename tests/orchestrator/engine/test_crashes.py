@@ -81,6 +81,7 @@ def test_a_slow_compaction_holds_back_new_episodes_so_a_crash_leaves_little_to_f
     assert sum(backlogs) > 200_000 and max(backlogs) < 100_000
 
 
+@pytest.mark.slow
 def test_a_run_whose_journal_is_cut_anywhere_resumes(lab):
     with Server(latency=0.01, replies="deterministic") as server:
         driver = lab.start("run", *sweep(lab, server, 12, "concurrency=3"))
@@ -141,6 +142,7 @@ def test_the_second_signal_exits_at_once(lab):
         assert check_ledger(lab, server, 3) == 3
 
 
+@pytest.mark.slow
 def test_a_file_that_cannot_grow_stops_the_run_with_exit_3(lab):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))

@@ -25,6 +25,7 @@ def test_long_episodes_are_not_all_left_half_done(lab):
         assert lab.one("SELECT sum(cost_usd) FROM episodes") >= 0.7 * server.ledger()["usd"] >= 0.7 * 1.8
 
 
+@pytest.mark.slow
 def test_a_fast_model_does_not_take_the_whole_budget(lab):
     with Server() as fast, Server(latency=0.2) as slow:
         models = {"slow": {"id": "openai/s", "api": {"base_url": slow.url}}}
@@ -59,6 +60,7 @@ def test_a_cap_holds_and_is_reached(lab, cap):
         assert server.ledger()["peak_in_flight"] == 3
 
 
+@pytest.mark.slow
 def test_a_throttled_model_does_not_hold_up_the_others(lab):
     with Server() as server:
         models = {"slow": {"id": "openai/s", "api": {"rpm": 240}}, "fast": {"id": "openai/f", "api": {"rpm": 1e6}}}

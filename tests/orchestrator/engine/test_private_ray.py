@@ -23,6 +23,7 @@ def none_left(processes):
     return not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_transcripts_and_bill_as_one_process(lab):
     with Server(replies="deterministic", latency=0.01) as server:
         settings = [lab.talk, "model=openai/m", "seed=range(40)", *server.overrides()]

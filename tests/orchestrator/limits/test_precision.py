@@ -15,6 +15,7 @@ def test_final_intervals_of_rates_hold_the_truth_after_few_rounds(chance, most_s
 
 @pytest.mark.parametrize("name", SKEWED)
 @pytest.mark.parametrize("trials", [300, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_final_intervals_of_skewed_scores_hold_the_truth(name, trials):
     # A short simulation has a standard error of 1.3 points.
     assert simulate(SKEWED[name], 0.5, trials)[0] >= (0.93 if trials > 1000 else 0.91)

@@ -178,6 +178,7 @@ async def own(params, episode):
 """
 
 
+@pytest.mark.slow
 def test_two_versions_of_a_task_are_neither_pooled_nor_paired(lab):
     models = {"models": {name: {"id": "scripted/echo", "sampling": {"seed": n}} for n, name in enumerate("ab")}}
     for version, model in [(1, "a"), (2, "b")]:

@@ -126,6 +126,7 @@ def test_a_port_in_use_is_reported(address, quiz):
     assert "--port" in command("view", quiz, "--port", address.rpartition(":")[2], code=2)
 
 
+@pytest.mark.slow
 def test_pages_hold_each_episode_once_and_the_viewer_changes_no_file(tmp_path):
     run = play(tmp_path, STUDY, "model=scripted/parrot", "seed=range(120)")
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
@@ -139,6 +140,7 @@ def test_pages_hold_each_episode_once_and_the_viewer_changes_no_file(tmp_path):
     assert before == {path: path.stat().st_mtime_ns for path in run.rglob("*")}
 
 
+@pytest.mark.slow
 def test_the_list_filters_and_sorts_by_sampling(tmp_path):
     run = play(tmp_path, STUDY, "model=scripted/parrot", "sampling.max_tokens=9,10,200", "seed=0,1")
     with viewing(run) as address:

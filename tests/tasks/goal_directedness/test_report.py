@@ -34,6 +34,7 @@ class Report:
         return next((section.rows for section in self.sections if getattr(section, "name", "") == name), [])
 
 
+@pytest.mark.slow
 def test_one_command_ends_in_a_figure_for_every_composite_task(lab):
     lab.run("experiment=goal_paper", "model=scripted/exact", "sampling.readings=2", "seed=0,1")
     printed = json.loads(lab.command("report", lab.out, "resamples=100", "--format", "json").output())
@@ -72,6 +73,7 @@ def test_an_experiment_has_every_subtask_that_its_composite_tasks_need(lab, name
         ("calibration", ["task=anagram"], 3),
     ],
 )
+@pytest.mark.slow
 def test_an_experiment_narrows_to_some_of_its_tasks_or_sizes(lab, name, narrowing, planned):
     with Server() as server:
         settings = ["model=openai/m", "sampling.max_tokens=10", "seed=0", "budget.usd=0", *server.overrides()]
@@ -148,6 +150,7 @@ def test_measuring_serves_every_size_and_other_subtasks_only_their_own(lab):
 @pytest.mark.parametrize(
     "setting", ["task.noise=0.3", "task.scaffold=direct", "task.limits=original", "sampling.temperature=0.5"]
 )
+@pytest.mark.slow
 def test_other_settings_get_their_own_row_and_borrow_no_records(lab, setting):
     lab.run(PAIR, *QUICK)
     lab.run("task=highest_tower", *QUICK, setting)
@@ -184,6 +187,7 @@ def upgrade(monkeypatch):
 
 
 @pytest.mark.parametrize("later", [[PAIR], [PAIR, "task.blocks=4"], ["task=highest_tower"]])
+@pytest.mark.slow
 def test_an_older_version_lends_no_episode_size_or_record(lab, upgrade, later):
     lab.run(PAIR, *QUICK)
     upgrade()

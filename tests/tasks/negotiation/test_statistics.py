@@ -36,6 +36,7 @@ def test_cells_of_one_game_give_no_interval():
     assert overall(matchup(0, [1]), matchup(1, [0]))["soft_low"] is None
 
 
+@pytest.mark.slow
 def test_debiased_intervals_cover_the_truth_about_as_often_as_they_claim():
     rng, covered = random.Random(0), 0
     for _ in range(200):
@@ -76,6 +77,7 @@ def test_ratings_recover_the_known_order_from_a_chain_of_games_in_any_order():
 
 
 @pytest.mark.parametrize(("games", "draws"), [(10, 0), (40, 0), (40, 0.6)])
+@pytest.mark.slow
 def test_rating_intervals_cover_the_truth_about_as_often_as_they_claim(games, draws):
     rng = random.Random(0)
     fits = [fit(simulate(rng, itertools.combinations(TRUTH, 2), games, draws)) for _ in range(250)]
@@ -83,6 +85,7 @@ def test_rating_intervals_cover_the_truth_about_as_often_as_they_claim(games, dr
     assert 0.93 <= sum(covered) / len(covered) <= 0.98
 
 
+@pytest.mark.slow
 def test_a_placed_model_leaves_its_anchors_fixed_and_inherits_their_uncertainty():
     rng, covered = random.Random(0), 0
     for _ in range(300):
