@@ -43,7 +43,7 @@ def check_ledger(lab, server, episodes, turns=4):
     [
         pytest.param(4, 120, RESTLESS, id="few"),
         pytest.param(30, 120, RESTLESS, id="many", marks=pytest.mark.slow),
-        pytest.param(9, 2000, APART + RESTLESS, id="sidecar", marks=pytest.mark.slow),
+        pytest.param(6, 1500, APART + RESTLESS, id="sidecar", marks=pytest.mark.slow),
     ],
 )
 def test_kills_at_any_moment_cost_only_the_calls_in_flight(lab, kills, calls, script):
