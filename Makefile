@@ -41,12 +41,19 @@ build/peers/.ready: benchmarks/peers.txt $(VENV)/.test
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
+# uv takes a fraction of pip's time, but does not know of a mirror in pip's settings.
+install = $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable $(1) \
+	|| $(BIN)/python -m pip install --quiet --editable $(1)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/uv
+	$(call install,.)
 	@touch $@
 
-$(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+$(VENV)/.%: pyproject.toml | $(BIN)/uv
+	$(call install,".[$*]")
 	@touch $@
 
 # Type checkers do not follow the folder mapping in pyproject.toml, so lay the package out as it is imported.
