@@ -37,7 +37,7 @@ def catch_up(folder: Path, before: int, cells: Mapping[str, Cell], everything: b
             sweep_up(folder, files.read_manifest(folder))
 
 
-def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell], everything: bool) -> Manifest:
+def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
     """Fold the journals numbered below `before`.
 
     Episodes still in play are carried over to a new journal file, so that each one's calls lie together.
@@ -49,7 +49,6 @@ def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell],
         work.fold([stack.enter_context(closing(Segment(path))) for path in paths], cells, everything)
     work.manifest.first_journal = before
     files.write(folder / "manifest.json", msgspec.json.encode(work.manifest))
-    return work.manifest
 
 
 def sweep_up(folder: Path, manifest: Manifest) -> None:

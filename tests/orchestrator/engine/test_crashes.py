@@ -73,7 +73,7 @@ def test_a_slow_compaction_holds_back_new_episodes_so_a_crash_leaves_little_to_f
     def slow(folder, *rest):
         time.sleep(0.3)
         backlogs.append(sum(path.stat().st_size for path in folder.glob("journal/*.log")))
-        return fold(folder, *rest)
+        fold(folder, *rest)
 
     monkeypatch.setattr(store, "COMPACT_BYTES", 20_000)
     monkeypatch.setattr(compact, "compact", slow)
