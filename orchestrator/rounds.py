@@ -165,8 +165,8 @@ def play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summa
         say(f"Error: {error}")
         return replace(summary, stopped=str(error), exit_code=3)
     if short := sum(standing.is_short for standing in found.standings.values()):
-        say(
-            f"Warning: {short:,} of {len(found.standings):,} cells ran out of seeds before the precision was reached, "
+        project.warnings.add(
+            f"{short:,} of {len(found.standings):,} cells ran out of seeds before the precision was reached, "
             f"which takes at least {MINIMUM}. To go on, run the sweep again with a longer seed range."
         )
     return summary

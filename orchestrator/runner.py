@@ -102,6 +102,7 @@ class Runner:
             self._launched = config
         project.plan.settings = msgspec.to_builtins(project.kept)
         store.plan = project.plan
+        project.warnings.keep_in(store.folder)
         try:
             project.blobs.save(store.folder)
             store.save_plan()
@@ -120,12 +121,12 @@ class Runner:
                 self._driver = None
                 old.close()
             if not self._driver:
-                self._driver = Driver(store, routes, project.operation.engine, self.resume_hint)
+                self._driver = Driver(store, routes, project.operation.engine, project.warnings, self.resume_hint)
             driver, purse = self._driver, self._driver.coordinator.purse
             fill(purse, history, None if offline else budget)
             driver.coordinator.notices.begin(tracks, history.ledger)
             if budget is not None and (unknown := history.total("unbounded")):
-                driver.coordinator.notices.once(f"Warning: The budget cannot count {unknown:,} earlier unpriced calls.")
+                project.warnings.add(f"The budget cannot count {unknown:,} earlier unpriced calls.")
             with driver.catching_signals():
                 if batch.todo:
                     driver.play(batch, outfit, project)

@@ -24,7 +24,6 @@ from episweep.sweep import layers, typed
 from episweep.sweep.expand import Expansion, seeds_of
 from episweep.sweep.layers import Layers, Setting
 from episweep.sweep.project import Kept
-from episweep.terminal import say
 from episweep.worker import values
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ class Session:
             project.check_code()
         cells = expansion.cells()
         for warning in expansion.warnings:
-            say(f"Warning: {warning}")
+            project.warnings.add(warning)
         project.adopt(cells)
         project.check_named_models(expansion.defined)
         return _play(self._runner, cells, self._config(chosen))

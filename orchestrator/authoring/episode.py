@@ -4,6 +4,7 @@ import random
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Protocol, TypeVar, overload
 
 from episweep.authoring.reply import Message, Reply
@@ -25,7 +26,15 @@ class Channel(Protocol):
     model: str
     sampling: Mapping[str, Any]
 
-    def call(self, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Awaitable[Reply]: ...
+    def call(
+        self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]
+    ) -> Awaitable[Reply]:
+        """Ask for one sample. `defaults` names the keys of `sampling` that may be fitted to the model."""
+        ...
+
+    def took_text(self, reply: Reply) -> None:
+        """Note that the task gets only this reply's text, and so cannot tell whether it was cut off."""
+        ...
 
 
 class Host(Protocol):
@@ -40,23 +49,48 @@ class Host(Protocol):
 class Agent:
     """One speaker, with a model and a history. Get one from `Episode.agent`."""
 
-    def __init__(self, name: str, channel: Channel, system: str | None, sampling: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        channel: Channel,
+        system: str | None,
+        sampling: Mapping[str, Any],
+        defaults: frozenset[str] = frozenset(),
+    ) -> None:
         self.name = name
         self.model = channel.model
         self.history: list[Message] = [{"role": "system", "content": system}] if system else []
         self._channel = channel
-        self._sampling = sampling
+        self._sampling, self._defaults = sampling, defaults
+        self._has_called_tools = False
 
     async def reply(self, text: str) -> str:
         """Add a user message to the history, and return the answer, which is added too. A refusal adds neither."""
         question = {"role": "user", "content": text}
-        answer = await self._channel.call([*self.history, question], self._sampling)
-        self.history += question, {"role": "assistant", "content": answer.text}
+        prompt = [*self.history, question]
+        if self._has_called_tools:
+            prompt = _without_open_tool_calls(prompt)
+        answer = await self._channel.call(prompt, self._sampling, self._defaults)
+        self._channel.took_text(answer)
+        self._has_called_tools |= bool(answer.tool_calls)
+        self.history += question, answer.message
         return answer.text
 
     async def complete(self, messages: Sequence[Message], **sampling: Any) -> Reply:
         """Send exactly these messages for one sample. The history is neither sent nor changed."""
-        return await self._channel.call(messages, {**self._sampling, **sampling} if sampling else self._sampling)
+        if not sampling:
+            return await self._channel.call(messages, self._sampling, self._defaults)
+        return await self._channel.call(messages, {**self._sampling, **sampling}, self._defaults.difference(sampling))
+
+
+def _without_open_tool_calls(prompt: list[Message]) -> list[Message]:
+    """Providers refuse a tool call that no result follows, so such a message is sent with its text alone."""
+    return [
+        {"role": "assistant", "content": message.get("content") or ""}
+        if message.get("tool_calls") and following.get("role") != "tool"
+        else message
+        for message, following in pairwise([*prompt, {}])
+    ]
 
 
 class Episode:
@@ -91,14 +125,19 @@ class Episode:
         *,
         role: str | None = None,
         defaults: Mapping[str, Any] | None = None,
+        pinned: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> Agent:
         """A new agent, played by the model of `role` (by default its name).
 
         `sampling` beats the configuration's, which beats `defaults`. A value of None is not sent.
+        `pinned` holds defaults that only a null in the configuration beats. Defaults are fitted to the model.
         """
         channel = self._host.channel(name, role or name)
-        return Agent(name, channel, system, {**(defaults or {}), **channel.sampling, **sampling})
+        own = {**(defaults or {}), **(pinned or {})}
+        configured = {k: v for k, v in channel.sampling.items() if v is None or k not in (pinned or ())}
+        given = configured | sampling
+        return Agent(name, channel, system, own | given, frozenset(own.keys() - given.keys()))
 
     def record(self, table: str, /, **row: Any) -> None:
         """Add a row to a table of the task's own. It is stored when the episode ends, with `episode_id`."""

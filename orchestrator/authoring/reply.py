@@ -1,10 +1,13 @@
 """What a model call returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Message = Mapping[str, Any]
+# The key of a message under which its signed reasoning travels. A task sees only a reference there, which the worker
+# resolves, so that a history that is printed into another agent's prompt cannot give the thoughts away.
+SIGNED = "signed_reasoning"
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,14 +23,30 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """One sample from a model. `text` is empty if the model wrote none; tool calls are in OpenAI's shape."""
+    """One sample from a model. Tool calls and `logprobs` are in OpenAI's shape, whichever provider gave them.
+
+    `text` is empty if the model wrote none, and never holds its thoughts. Those that it shows are in `reasoning`.
+    """
 
     text: str
     finish_reason: str | None
     usage: Usage
     tool_calls: list[dict[str, Any]]
+    reasoning: str | None = None
+    logprobs: list[dict[str, Any]] | None = None
+    _signed_reference: str | None = field(default=None, repr=False)
 
     @property
     def truncated(self) -> bool:
         """Whether the output limit cut the reply short."""
         return self.finish_reason == "length"
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant message to append to a history, with its tool calls and its signed reasoning."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        if self._signed_reference:
+            message[SIGNED] = self._signed_reference
+        return message

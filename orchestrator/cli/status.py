@@ -28,16 +28,22 @@ def status(run: str, as_json: bool) -> None:
         "Now": found["live"] and f"{found['running']:,} episodes, {found['calls_per_second']:,.1f} calls/s",
         "Calls": f"{found['calls']:,}",
         "Spend": spend + (f" of a ${found['budget_usd']:g} budget" if found["budget_usd"] is not None else ""),
-        "Lost calls": found["lost_reserved_usd"] and f"may have cost up to ${found['lost_reserved_usd']:.4f} more",
+        "Lost calls": found["lost_calls"] and _lost(found["lost_reserved_usd"]),
         "Batches": found["batches"] and _batches(found["batches"]),
         "Failures": ", ".join(f"{count:,} {cause}" for cause, count in found["failures"].items()),
         "Waiting for": found["waiting_for"],
         "Stopped": found["stopped"],
         "To go on": found["pending"] and not found["live"] and _next(run),
     }
-    for name, text in lines.items():
+    for name, text in [*lines.items(), *(("Warning", text) for text in found["warnings"])]:
         if text:
             click.echo(inert(f"{name:<12}{text}"))
+
+
+def _lost(bound: float | None) -> str:
+    if bound is None:
+        return "may have cost more. Some had no price or no output limit, so there is no bound."
+    return f"may have cost up to ${bound:.4f} more" if bound else ""
 
 
 def _next(run: str) -> str:

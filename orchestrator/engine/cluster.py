@@ -77,7 +77,7 @@ class RayCrew:
         while True:
             await self._staff()
             for error in self._unfit.values():
-                self._coordinator.notices.once(f"Warning: A node is left out. {error}")
+                self._coordinator.notices.warn(f"A node is left out. {error}")
             staffed = time.monotonic() if self._coordinator.links else staffed
             self._check_patience(time.monotonic() - staffed)
             await asyncio.sleep(_LOOK_EVERY if self._coordinator.links else 0.1)

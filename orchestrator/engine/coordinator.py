@@ -19,6 +19,7 @@ from episweep.limits.purse import Purse
 from episweep.providers.wire import Answer
 from episweep.storage.records import Asked, Began, Ended, Record, Stepped
 from episweep.storage.store import Store
+from episweep.warning import Warnings
 from episweep.worker.protocol import Done, Orders, Recorded, Report, Start
 
 _TICK = 0.05
@@ -45,8 +46,8 @@ class Batch:
 
 
 class Coordinator:
-    def __init__(self, store: Store) -> None:
-        self.store, self.purse, self.notices = store, Purse(), Notices()
+    def __init__(self, store: Store, warnings: Warnings) -> None:
+        self.store, self.purse, self.notices = store, Purse(), Notices(warnings)
         self.calls, self.batches = Calls(self), Batches(self)
         self.links: list[Link] = []
         self.plays: dict[str, Play] = {}

@@ -21,6 +21,7 @@ from episweep.storage.store import Store
 from episweep.sweep.project import Project
 from episweep.sweep.schema import Engine
 from episweep.terminal import say
+from episweep.warning import Warnings
 from episweep.worker.protocol import Outfit
 
 T = TypeVar("T")
@@ -30,8 +31,8 @@ _OVERDUE = 10.0
 class Driver:
     """`farewell` is printed if a second signal ends the process, which only a command allows."""
 
-    def __init__(self, store: Store, routes: Routes, engine: Engine, farewell: str) -> None:
-        self.coordinator, self.routes, self.engine = Coordinator(store), routes, engine
+    def __init__(self, store: Store, routes: Routes, engine: Engine, warnings: Warnings, farewell: str) -> None:
+        self.coordinator, self.routes, self.engine = Coordinator(store, warnings), routes, engine
         self.signal: int | None = None
         self._signalled_at = 0.0
         self._farewell, self._pid = farewell, os.getpid()

@@ -1,4 +1,4 @@
-"""What the user should hear of at once. Each thing is said once."""
+"""What the user should hear of at once. Each thing is said once, and warnings are also kept with the run."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +10,15 @@ from episweep.providers.wire import Answer
 from episweep.storage.records import Ended
 from episweep.sweep.expand import judge_warning
 from episweep.terminal import say
+from episweep.warning import Warnings
 
 _MOST_FAILURES = 20
 _JUDGE = re.compile("judge|critic|grader|evaluator", re.IGNORECASE)
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, warnings: Warnings) -> None:
+        self.warn = warnings.add
         self._said: set[Any] = set()
         self._failures: set[str] = set()
         self._models: dict[str, set[str]] = {}
@@ -43,14 +45,14 @@ class Notices:
         self._taken.add(role)
         is_judge = not track.task.judges and not track.task.roles and _JUDGE.search(role)
         if is_judge and role not in track.cell.roles and len(self._models[track.cell.task]) > 1:
-            self.once(f"Warning: {judge_warning(role)}")
+            self.warn(judge_warning(role))
 
     def scored(self, track: Track) -> None:
         self._unscored.discard(track.cell.task)
         if not track.task.roles and not self._unscored and track.roles:
             for role in track.cell.roles.keys() - self._taken:
                 taken = ", ".join(sorted(self._taken))
-                self.once(f"Warning: No agent has taken the role '{role}' so far. Taken: {taken}.", ("role", role))
+                self.warn(f"No agent has taken the role '{role}' so far. Taken: {taken}.", ("role", role))
 
     def served(self, track: Track, model: str, version: str | None) -> None:
         known = self._served.setdefault((track.cell.setup, model), set())
@@ -58,15 +60,15 @@ class Notices:
         if version and known - {version}:
             before = ", ".join(sorted(known - {version}))
             message = f"The served model of {model} changed within a cell, from {before} to {version}."
-            self.once(f"Warning: {message} Group by calls.served_model.", ("served", model, *sorted(known | {version})))
+            self.warn(f"{message} Group by calls.served_model.", ("served", model, *sorted(known | {version})))
         known.update([version] if version else [])
 
     def retrying(self, route: Route, answer: Answer) -> None:
         self.once(f"Retrying calls to {route.name}: {answer.error}", ("retry", route.key, answer.cause))
 
     def overcharged(self, route: Route, cost: float, bound: float) -> None:
-        self.once(
-            f"Warning: A call to {route.name} cost ${cost:.6f}, above the ${bound:.6f} that its price and max_tokens "
+        self.warn(
+            f"A call to {route.name} cost ${cost:.6f}, above the ${bound:.6f} that its price and max_tokens "
             "allow. The budget may be passed by that much for each call in flight. Check api.price.",
             ("overcharged", route.key),
         )

@@ -35,6 +35,7 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     chosen = layers.read(settings)
     folder = folder_of(given := chosen.operational())
     project = Project(stored_plan(folder), folder.absolute(), given)
+    project.warnings.quiet = True
     expansion = Expansion(project, chosen)
     project.check_code()
     project.adopt(cells := expansion.cells())
@@ -73,7 +74,7 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
         "rests_on": _rests_on(works),
         "missing_keys": {route.name: variable for route in used if (variable := route.missing_key())},
         "unknown_prices": [route.name for route in used if not route.price],
-        "warnings": list(expansion.warnings),
+        "warnings": [*expansion.warnings, *project.warnings.texts],
         "cells": rows,
     }
 

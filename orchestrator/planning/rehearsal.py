@@ -129,5 +129,8 @@ class _Channel:
     model: str
     sampling: Mapping[str, Any]
 
-    async def call(self, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Reply:
+    async def call(self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]) -> Reply:
         return await self.stage.answer(self.role, self.model, messages, sampling)
+
+    def took_text(self, reply: Reply) -> None:
+        """A placeholder is never cut off."""

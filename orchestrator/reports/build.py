@@ -15,6 +15,7 @@ from episweep.reports import versions
 from episweep.reports.ledger import Ledger, Totals, failures_table, model_names
 from episweep.reports.schema import numeric_metrics
 from episweep.reports.values import column_names
+from episweep.results.status import stored_warnings
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ def frame(title: str, results: Results, cells: Sequence[Row], findings: Sequence
     ledger = Ledger(results)
     totals, scripted = ledger.totals(), ledger.scripted(cells)
     notes = list(ledger.warnings(cells))
+    if results.folder:
+        notes += [Note(f"The run warned: {text}") for text in stored_warnings(results.folder)]
     if scripted:
         notes.append(Note(f"Scripted baselines, not language models: {', '.join(scripted)}."))
     if totals.pending:

@@ -9,7 +9,7 @@ import msgspec
 
 from episweep.authoring.report import Results
 from episweep.results.tables import connect
-from episweep.storage import dockets
+from episweep.storage import dockets, warning_log
 from episweep.storage.folder import has_writer, read_plan, runs_in
 
 _EPISODES = """
@@ -21,7 +21,8 @@ _MONEY = """
     SELECT count(*) AS calls, sum(cost_usd) AS cost_usd,
         count(*) FILTER (cost_usd IS NULL AND status != 'lost') AS unpriced_calls,
         count(*) FILTER (status = 'lost') AS lost_calls,
-        coalesce(sum(reserved_usd) FILTER (status = 'lost'), 0) AS lost_reserved_usd
+        if(bool_or(status = 'lost' AND reserved_usd IS NULL), NULL,
+            coalesce(sum(reserved_usd) FILTER (status = 'lost'), 0)) AS lost_reserved_usd
     FROM calls
 """
 _LONGEST = """
@@ -40,7 +41,7 @@ def episode_counts(results: Results) -> dict[str, int]:
 
 
 def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """`cost_usd` is None if no call has a known cost."""
+    """`cost_usd` is None if no call has a known cost, and `lost_reserved_usd` if a lost call has no bound."""
     with closing(connect(folder)) as db:
         found: dict[str, Any] = episode_counts(Results(db)) | Results(db).rows(_MONEY)[0]
         found["failures"] = {row["cause"]: row["n"] for row in Results(db).rows(_FAILURES)}
@@ -60,7 +61,13 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
         "waiting_for": "; ".join(filter(None, (each.get("waiting_for") for each in live))) or None,
         "stopped": stopped if found["pending"] and (last or len(runs) == 1) else None,
         "quotas": [quota for each in live or [last] for quota in each.get("quotas", ())],
+        "warnings": stored_warnings(Path(folder).expanduser()),
     }
+
+
+def stored_warnings(folder: Path) -> list[str]:
+    """The warnings of a run, or of all runs in a folder."""
+    return list(dict.fromkeys(text for run in runs_in(folder) for text in warning_log.read(run)))
 
 
 def _batches(db: Any, runs: list[Path], pending: int) -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ from episweep.sweep.cells import Cases, CellMaker, Player, recipe_of
 from episweep.sweep.schema import Api, Operation
 from episweep.sweep.sources import Source
 from episweep.terminal import say
+from episweep.warning import Warnings
 
 
 class Kept(Struct):
@@ -45,6 +46,7 @@ class Project:
     def __init__(self, plan: Plan, folder: Path | None, given: Mapping[str, Any]) -> None:
         self.plan = plan
         self.blobs = Blobs(folder)
+        self.warnings = Warnings()
         self.kept = msgspec.convert(plan.settings, Kept)
         self.tasks: dict[str, Task[Any]] = {}
         self.sources: dict[str, Source] = {}

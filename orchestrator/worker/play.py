@@ -59,7 +59,9 @@ class Request:
         else:
             cached = answer.cache_read_tokens, answer.cache_write_tokens
             usage = Usage(answer.input_tokens, answer.output_tokens, *cached, answer.reasoning_tokens)
-            self.future.set_result(Reply(answer.text or "", answer.finish_reason, usage, answer.tool_calls or []))
+            self.future.set_result(
+                Reply(answer.text or "", answer.finish_reason, usage, answer.tool_calls or [], answer.reasoning)
+            )
 
 
 class Line:
@@ -94,7 +96,9 @@ class Line:
         self._prefix = _encode([self.agent, self.role, self._json])
         self._given = given
 
-    def call(self, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Awaitable[Reply]:
+    def call(
+        self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]
+    ) -> Awaitable[Reply]:
         play = self.play
         future: asyncio.Future[Reply] = play.worker.loop.create_future()
         if play.is_over:
@@ -125,12 +129,18 @@ class Line:
                 play.worker.ask(asked, request)
         return future
 
+    def took_text(self, reply: Reply) -> None:
+        is_mute = reply.truncated and not (reply.text.strip() or reply.tool_calls)
+        self.play.mute[self.model] = is_mute and self.play.mute.get(self.model, True)
+
 
 class Play:
     def __init__(self, worker: "Worker", start: Start) -> None:
         self.worker, self.id, self.offline = worker, start.episode, start.offline
         self.is_over = False
         self.prompts = Prompts()
+        # For each model, whether every answer that the task took as plain text was empty and cut off.
+        self.mute: dict[str, bool] = {}
         self.replay = Replay(start.recorded) if start.recorded else None
         self._repeats: dict[str, int] = {}
         self._tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -143,6 +153,8 @@ class Play:
             self.kit: Kit = self.worker.kit(cell)
             episode = Episode(self.id, seed, case and Case(*case), self.kit.inputs, self.kit.cell.roles, self)
             metrics = values.metrics(await self.kit.task.play(self.kit.params, episode))
+            for model in (model for model, is_mute in self.mute.items() if is_mute):
+                raise Unscorable(f"Every reply of {model} was empty and cut off. Raise sampling.max_tokens.")
         except GeneratorExit:
             raise
         except BaseException as error:
