@@ -1,18 +1,27 @@
-"""A stand-in model provider on a real loopback socket, which keeps its own bill.
+"""A stand-in model provider on a real loopback socket, which is as strict as the real ones and keeps its own bill.
 
     with Server(rpm=600, latency=0.05) as server:
-        run("model=openai/m", *server.overrides())          # or model=anthropic/m, for the LiteLLM route
+        run("model=openai/m", *server.overrides())          # or anthropic/m, gemini/m, openai/responses/m
         assert server.ledger()["billed"] == 40
+        assert server.refusals() == []
 
-It runs in a thread of the test's process, so it serves subprocesses too and outlives their deaths. It speaks
-OpenAI's chat completions, Anthropic's messages and both batch APIs. `Settings` lists its keywords, and
-`server.configure(rpm=60)` changes them mid-run. `server.queue(...)` sets exact responses for the next requests.
+It runs in a thread of the test's process, so it serves subprocesses too and outlives their deaths. It speaks Chat
+Completions (at Azure's paths too), Responses, Anthropic's Messages and Gemini, whole, streamed and in batches.
+`Settings` lists its keywords, and `server.configure(rpm=60)` changes them mid-run. `server.queue(...)` sets the
+responses to the next requests. `support.server_shapes` reads a prompt in any format, and writes bodies by hand.
+
+It refuses what a provider would, before it looks at its queue or script. A name from LiteLLM's table, such as
+`gpt-6.1-sol` or OpenRouter's `google/gemini-3.8-flash`, brings that model's limits and its habit of thinking. A name
+such as `m` is only held to the format. Thoughts use up the output limit, are billed, and must come back signed.
 A call is billed on arrival, at $1 and $2 a million input and output tokens; a token is four characters.
 """
 
 import asyncio
+import hashlib
 import json
+import math
 import random
+import re
 import socket
 import threading
 import time
@@ -22,15 +31,27 @@ from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 
+from support import server_anthropic, server_chat, server_faults, server_gemini, server_responses
 from support.server_batch import Batches
-from support.server_shapes import PromptCache, Usage, anthropic_reply, error_body, openai_reply, prompt_blocks
+from support.server_bill import FLAT, PromptCache, flat_cost, table_cost
+from support.server_faults import FAULTS, SPOILS, Canned, Spoiled, play, play_stream
+from support.server_models import model_named
+from support.server_shapes import assistant_turns, prompt_blocks
+from support.server_wire import Refused, Request, ToolCalls, Turn, Usage
+
+__all__ = ["Canned", "Server", "Spoiled", "ToolCalls"]
 
 WORDS = ["amber", "bridge", "cedar", "delta", "ember", "field", "grove", "harbor", "inlet", "juniper", "kiln", "lake"]
-FAULTS = ("500", "529", "reset", "html", "no-choices", "hang")
+ROUTES = {
+    server_chat: r"/(v1|openai/deployments/(?P<model>[^/]+))/chat/completions$",
+    server_responses: r"/(v1|openai)/responses$",
+    server_anthropic: r"/v1/messages$",
+    server_gemini: r"/v1(beta|alpha)?/models/(?P<model>[^/:]+):(generate|streamGenerate)Content$",
+}
 COUNTS = (
     *("requests", "billed", "rate_limited", "faults", "in_flight", "peak_in_flight", "first_at", "last_at"),
     *("usd", "input_usd", "tokens", "input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"),
-    *("batches", "batch_billed"),
+    *("batches", "batch_billed", "refused", "spoiled", "thinking_tokens"),
 )
 
 
@@ -44,13 +65,22 @@ class Settings:
     retry_after: float | None = 1  # the hint on a 429
     faults: float = 0  # the share of requests that meet one of `fault_kinds`, unbilled
     fault_kinds: tuple[str, ...] = FAULTS
+    spoiled: float = 0  # the share of billed replies that meet one of `spoil_kinds`; see `Spoiled`
+    spoil_kinds: tuple[str, ...] = SPOILS
     credit: int | None = None  # no credit is left after this many replies
     key: str | None = None  # the key to require; a wrong one is echoed in the error
     # "distinct": every reply differs and starts with "#<serial>". "deterministic": fixed by the model and prompt.
-    # A mapping: each model's replies, turn by turn. A function of the request's body: a text, `Canned` or None.
+    # A mapping: each model's replies, turn by turn. A function of the request's body, where "model" is set in every
+    # format. A reply is a text, `ToolCalls`, `Spoiled`, `Canned`, or None for the usual.
     replies: str | dict[str, list[str]] | Callable = "distinct"
     words: int = 12
     output_tokens: int = 20  # a lower `max_tokens` cuts a reply to that, with finish reason `length`
+    thinking: int | None = None  # tokens of thought for every model; by default, 200 for those known to think
+    thoughts: str = "reasoning_content"  # how a local Chat Completions model shows them: "reasoning", "think", "hidden"
+    streams: bool = True  # if not, a streamed request gets a whole body
+    aliases: dict[str, str] = field(default_factory=dict)  # the real model behind a name, as for an Azure deployment
+    prices: str = "flat"  # "table": a known model's own rates, by cache use, batch, service tier and speed
+    reports_cost: bool = False  # in `usage.cost`, as OpenRouter does
     version: str = "0001"  # the served model is "<model>-<version>"
     cache: bool = False  # price repeated prefixes: reads at 0.1, and Anthropic's writes at 1.25
     cache_minimum: int = 1024
@@ -61,32 +91,6 @@ class Settings:
     batch_queue: int = 0  # OpenAI fails a batch that would put more requests than this in its queue
     # Called with "upload", "create", "created", "list", "poll", "cancel" or "results". It may give a `Canned`.
     on_batch: Callable | None = None
-
-
-@dataclass(frozen=True)
-class Canned:
-    """An exact response. `body` is JSON-like, text or bytes. It is not billed."""
-
-    status: int = 200
-    body: object = ""
-    headers: dict[str, str] = field(default_factory=dict)
-    hang: bool = False  # never answer
-    drip: float = 0  # seconds between the body's bytes
-    reset: bool = False  # drop the connection: before answering, or half-way through the body if there is one
-
-    @classmethod
-    def error(cls, status, code, message="Refused.", headers=None):
-        return cls(status, error_body(code, message), headers or {})
-
-
-@dataclass
-class Request:
-    path: str
-    headers: dict[str, str]  # with lower-case names
-    body: dict
-    at: float
-    reply: str | None = None  # set if it was billed
-    usd: float = 0
 
 
 class Bucket:
@@ -126,14 +130,14 @@ class Server:
 
     def overrides(self):
         """The settings that point a sweep here, at this server's prices."""
-        prices = {"input": 1, "output": 2, "cache_read": 0.1, "cache_write": 1.25}
+        prices = FLAT if self.settings.prices == "flat" else {}
         return [f"api.base_url={self.url}", *(f"api.price.{kind}={usd}" for kind, usd in prices.items())]
 
     def configure(self, **settings):
         self.settings = replace(self.settings, **settings)
 
     def queue(self, *responses):
-        """Answer the next requests with these: each a `Canned`, a reply's text, or None for the usual."""
+        """Answer the next requests with these: each a text, `ToolCalls`, `Spoiled`, `Canned` or None."""
         self._queued.extend(responses)
 
     def ledger(self):
@@ -143,6 +147,10 @@ class Server:
     def requests(self):
         """Every model request so far, in the order of arrival."""
         return list(self._log)
+
+    def refusals(self):
+        """The reason for each request that a provider would not have taken."""
+        return [request.refused for request in self._log if request.refused]
 
     def wait_for(self, name, least, timeout=60):
         """Block until a total of the ledger reaches `least`."""
@@ -162,124 +170,182 @@ class Server:
         await self._stop.wait()
         await runner.cleanup()
 
-    def note(self, path, headers, body):
+    def note(self, path, headers, body, wire, name=None):
+        """Log a model request. `name` is the model, where the address gives it."""
+        request = Request(path, {key.lower(): value for key, value in headers.items()}, body, time.time(), wire)
+        if wire:
+            name = name or str(body.get("model", ""))
+            request.model = model_named(self.settings.aliases.get(name, name), wire.FAMILIES)
+            request.name, request.stream = name, bool(body.get("stream")) or ":streamGenerateContent" in path
         self.count["requests"] += 1
-        self._log.append(Request(path, {name.lower(): value for name, value in headers.items()}, body, time.time()))
-        return self._log[-1]
+        self._log.append(request)
+        return request
 
-    def refuse_key(self, headers):
-        given = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
-        if self.settings.key and given != self.settings.key:
-            return Canned.error(401, "invalid_api_key", f"Incorrect API key provided: {given}.")
-        return None
+    def refuse_key(self, http, wire):
+        headers = http.headers
+        given = headers.get("authorization", "").removeprefix("Bearer ")
+        if wire is server_gemini:
+            given = headers.get("x-goog-api-key") or http.query.get("key", "")
+        else:
+            given = headers.get("x-api-key") or headers.get("api-key") or given
+        return server_faults.wrong_key(wire, given) if self.settings.key and given != self.settings.key else None
 
-    def refuse_credit(self):
-        if self.settings.credit is not None and self.count["billed"] >= self.settings.credit:
-            return Canned.error(429, "insufficient_quota", "You exceeded your current quota.")
-        return None
+    def refuse_credit(self, wire):
+        spent = self.settings.credit is not None and self.count["billed"] >= self.settings.credit
+        return server_faults.no_credit(wire) if spent else None
+
+    def refuse_request(self, request):
+        """The provider's answer to a request that it does not take, or None."""
+        try:
+            self._check(request)
+        except Refused as error:
+            refusal = error
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            refusal = Refused(f"The request body is not valid: {error!r}")
+        else:
+            return None
+        request.refused = refusal.message
+        self.count["refused"] += 1
+        body = refusal.body or request.wire.error(refusal.status, refusal.code, refusal.message, refusal.param)
+        return Canned(refusal.status, body)
+
+    def _check(self, request):
+        wire, model, settings = request.wire, request.model, self.settings
+        json.dumps(request.body, ensure_ascii=False, allow_nan=False).encode()  # NaN, or half a surrogate pair
+        if not request.name:
+            raise Refused("you must provide a model parameter")
+        allowed = wire.thinking(request)
+        usual = 200 if model.thinks_unasked or (allowed and model.has("reasoning")) else 0
+        wanted = usual if settings.thinking is None else settings.thinking
+        request.thinking = wanted if allowed is None else min(wanted, allowed)
+        wire.check(request, settings.thoughts)
+        if (most := model.facts.get("max_input_tokens")) and (tokens := self._usage(request).input) > most:
+            raise Refused(wire.TOO_LONG.format(tokens=tokens, most=most), code="context_length_exceeded")
 
     async def _answer(self, http):
-        request, settings = self.note(http.path_qs, http.headers, json.loads(await http.read())), self.settings
-        chosen = self._queued.popleft() if self._queued else None
-        if not chosen and not http.path.endswith(("/v1/chat/completions", "/v1/messages")):
-            chosen = Canned.error(404, "not_found_error", f"No route {http.path}.")
-        if chosen is None:
-            chosen = self.refuse_key(http.headers) or self.refuse_credit() or self.scripted(request.body)
+        routes = ((wire, found) for wire, route in ROUTES.items() if (found := re.search(route, http.path)))
+        wire, found = next(routes, (None, None))
+        name = found and found.groupdict().get("model")
+        request = self.note(http.path_qs, http.headers, json.loads(await http.read()), wire, name)
+        chosen, settings = self._choose(http, request), self.settings
         if isinstance(chosen, Canned):
-            return await self.play(http, chosen)
+            return await play(http, chosen, wire)
         admitted, headers = self._admit(request)
         if not admitted:
             self.count["rate_limited"] += 1
-            headers |= {} if settings.retry_after is None else {"retry-after": str(settings.retry_after)}
-            return await self.play(http, Canned.error(429, "rate_limit_exceeded", "Rate limit reached.", headers))
+            return await play(http, server_faults.rate_limited(wire, headers, settings.retry_after), wire)
         if settings.faults and self.rng.random() < settings.faults:
             self.count["faults"] += 1
-            return await self.play(http, _FAULTS[self.rng.choice(settings.fault_kinds)])
+            return await play(http, server_faults.fault(wire, self.rng.choice(settings.fault_kinds)), wire)
 
-        reply = self.bill(request, chosen)
+        streamed = request.stream and settings.streams
+        if streamed and wire is server_gemini and http.query.get("alt") != "sse":
+            return web.json_response(server_gemini.chunks(self.bill(request, chosen, kinds=())))
+        kinds = [kind for kind in SPOILS if server_faults.can_befall(kind, request, streamed)]
+        reply = self.bill(request, chosen, kinds)
         self.count["in_flight"] += 1
         self.count["peak_in_flight"] = max(self.count["peak_in_flight"], self.count["in_flight"])
         try:
-            if settings.latency:
-                await asyncio.sleep(settings.latency * self.rng.uniform(1 - settings.jitter, 1 + settings.jitter))
+            seconds = settings.latency and settings.latency * self.rng.uniform(1 - settings.jitter, 1 + settings.jitter)
+            if streamed and request.spoiled != "504":
+                events = server_faults.spoiled_events(request.spoiled, wire.events(reply, request), wire)
+                return await play_stream(http, events, headers, seconds, request.spoiled == "reset")
+            if seconds:
+                await asyncio.sleep(seconds)
         finally:
             self.count["in_flight"] -= 1
-        return web.json_response(reply, headers=headers)
+        return await play(http, server_faults.spoiled_body(request.spoiled, reply, headers), wire)
 
-    def _sizes(self, body):
-        cap = body.get("max_completion_tokens") or body.get("max_tokens") or self.settings.output_tokens
-        return sum(len(text) for _, text, _ in prompt_blocks(body)) // 4 + 1, min(cap, self.settings.output_tokens)
+    def _choose(self, http, request):
+        wire, queued = request.wire, self._queued
+        if wire is None:
+            chosen = queued.popleft() if queued else None
+            return (
+                chosen if isinstance(chosen, Canned) else Canned.error(404, "not_found_error", f"No route {http.path}.")
+            )
+        wrong_key = None if queued and queued[0] is not None else self.refuse_key(http, wire)
+        if not wrong_key and (refusal := self.refuse_request(request)):
+            return refusal
+        chosen = queued.popleft() if queued else None
+        return (wrong_key or self.refuse_credit(wire) or self.scripted(request)) if chosen is None else chosen
+
+    def _usage(self, request):
+        body, wire = request.body, request.wire
+        characters = sum(len(text) for _, text, _ in wire.blocks(body))
+        characters += len(json.dumps(body["tools"])) if body.get("tools") else 0
+        output = min(wire.limit(body) or math.inf, request.thinking + self.settings.output_tokens)
+        return Usage(characters // 4 + 1, output, thinking=min(output, request.thinking))
 
     def _admit(self, request):
         quotas = {"requests": self.settings.rpm, "tokens": self.settings.tpm}
         quotas = {unit: quota for unit, quota in quotas.items() if quota}
-        charge = {"requests": 1, "tokens": sum(self._sizes(request.body)) if "tokens" in quotas else 0}
+        usage = self._usage(request) if "tokens" in quotas else Usage(0, 0)
+        charge = {"requests": 1, "tokens": usage.input + usage.output}
         fits = [self._buckets[unit].has(charge[unit], quota) for unit, quota in quotas.items()]
-        name = "anthropic-ratelimit-{1}-{0}" if request.path.endswith("/messages") else "x-ratelimit-{0}-{1}"
+        name = "anthropic-ratelimit-{1}-{0}" if request.wire is server_anthropic else "x-ratelimit-{0}-{1}"
         headers = {}
         for unit, quota in quotas.items():
             bucket = self._buckets[unit]
             bucket.level -= charge[unit] * all(fits)
             headers[name.format("limit", unit)] = str(int(quota))
             headers[name.format("remaining", unit)] = str(max(0, int(bucket.level)))
-        return all(fits), headers if self.settings.headers else {}
+        return all(fits), headers if self.settings.headers and request.wire is not server_gemini else {}
 
-    def scripted(self, body):
-        replies = self.settings.replies
+    def scripted(self, request):
+        replies, body = self.settings.replies, request.body | {"model": request.name}
         if callable(replies):
             return replies(body)
         if replies == "deterministic":
             rng = random.Random(repr((body["model"], [block[:2] for block in prompt_blocks(body)])))
             return " ".join(rng.choices(WORDS, k=self.settings.words))
         if isinstance(replies, dict) and (script := replies.get(body["model"])):
-            return script[min(sum(message["role"] == "assistant" for message in body["messages"]), len(script) - 1)]
+            return script[min(assistant_turns(body), len(script) - 1)]
         return None
 
-    def bill(self, request, text=None, batch=False):
-        """Book one reply, and return its body."""
-        body, settings, anthropic = request.body, self.settings, "/messages" in request.path
-        usage = Usage(*self._sizes(body))
+    def bill(self, request, said, kinds, batch=False):
+        """Book one reply, and return its body. `kinds` are the ways in which it can be spoiled."""
+        body, settings, wire = request.body, self.settings, request.wire
+        tier = "batch" if batch else wire.tier(body)
+        usage = self._charge(request, tier)
+        if not isinstance(said, Spoiled) and settings.spoiled and self.rng.random() < settings.spoiled:
+            said = Spoiled(self.rng.choice([kind for kind in settings.spoil_kinds if kind in kinds] or ["reset"]), said)
+        if isinstance(said, Spoiled):
+            assert said.kind in SPOILS, said
+            request.spoiled = said.kind if said.kind in kinds else "reset" if "reset" in kinds else None
+            self.count["spoiled"] += bool(request.spoiled)
+            said = said.reply
+        if said is None:
+            said = f"#{self.count['billed']} " + " ".join(self.rng.choices(WORDS, k=settings.words))
+        turn = Turn(f"{request.name}-{settings.version}", said, usage, asked=body, known=request.model)
+        turn.truncated = usage.output < request.thinking + settings.output_tokens
+        turn.said = request.reply = "" if turn.mute else said
+        # The same reply to the same prompt has the same ids, so that a run can be compared with another.
+        turn.serial = hashlib.sha256(repr((usage.input, wire.blocks(body)[-1:], said)).encode()).hexdigest()[:12]
+        turn.thought = request.thought = f"Private thought {turn.serial}." if usage.thinking else ""
+        turn.failed, turn.style = request.spoiled == "finish-reason", settings.thoughts
+        turn.tier = "default" if batch and wire is not server_anthropic else tier
+        turn.usd = request.usd if settings.reports_cost else None
+        return wire.reply(turn)
+
+    def _charge(self, request, tier):
+        body, settings, facts = request.body, self.settings, request.model.facts
+        usage, anthropic = self._usage(request), request.wire is server_anthropic
         if settings.cache:
-            usage.read, usage.written = self._cache.use(body, anthropic, settings.cache_minimum, settings.latency)
-        scale = 0.5e-6 if batch else 1e-6
-        input_usd = (usage.input - 0.9 * usage.read + 0.25 * usage.written) * scale
-        request.usd = input_usd + 2 * usage.output * scale
-        self.count.update(billed=1, batch_billed=int(batch), usd=request.usd, input_usd=input_usd)
+            owner, blocks = (request.name, body.get("prompt_cache_key")), request.wire.blocks(body)
+            usage.read, written = self._cache.use(owner, blocks, anthropic, settings.cache_minimum, settings.latency)
+            if anthropic or (request.model.family == "openai" and "cache_creation_input_token_cost" in facts):
+                usage.written = written
+            usage.for_an_hour = anthropic and any(
+                mark.get("ttl") == "1h" for mark in server_anthropic.breakpoints(body)
+            )
+        listed = settings.prices == "table" and "input_cost_per_token" in facts
+        input_usd, output_usd = table_cost(usage, tier, facts, body) if listed else flat_cost(usage, tier)
+        request.usd = input_usd + output_usd
+        self.count.update(billed=1, batch_billed=int(tier == "batch"), usd=request.usd, input_usd=input_usd)
         self.count.update(tokens=usage.input + usage.output, input_tokens=usage.input, output_tokens=usage.output)
-        self.count.update(cache_read_tokens=usage.read, cache_write_tokens=usage.written)
+        self.count.update(
+            cache_read_tokens=usage.read, cache_write_tokens=usage.written, thinking_tokens=usage.thinking
+        )
         self.count["last_at"] = time.time()
         self.count["first_at"] = self.count["first_at"] or self.count["last_at"]
-        if text is None:
-            text = f"#{self.count['billed']} " + " ".join(self.rng.choices(WORDS, k=settings.words))
-        request.reply = text
-        shape = anthropic_reply if anthropic else openai_reply
-        return shape(f"{body['model']}-{settings.version}", text, usage, usage.output < settings.output_tokens)
-
-    async def play(self, http, canned):
-        if canned.hang:
-            await asyncio.Event().wait()
-        plain = isinstance(canned.body, str | bytes)
-        data = canned.body if plain else json.dumps(canned.body)
-        data = data.encode() if isinstance(data, str) else data
-        headers = {"Content-Type": "text/html" if plain else "application/json", **canned.headers}
-        if not (canned.drip or canned.reset):
-            return web.Response(status=canned.status, body=data, headers=headers)
-        response = web.StreamResponse(status=canned.status, headers=headers | {"Content-Length": str(len(data))})
-        if data:
-            await response.prepare(http)
-        for start in range(len(data) // 2 if canned.reset else len(data)):
-            await response.write(data[start : start + 1])
-            await asyncio.sleep(canned.drip)
-        if canned.reset:
-            http.transport.abort()
-        return response
-
-
-_FAULTS = {
-    "500": Canned.error(500, "server_error", "Try again."),
-    "529": Canned.error(529, "overloaded_error", "Overloaded."),
-    "reset": Canned(reset=True),
-    "html": Canned(body="<html>Warming up</html>"),
-    "no-choices": Canned(body={"id": "empty", "object": "chat.completion", "choices": []}),
-    "hang": Canned(hang=True),
-}
+        return usage
