@@ -1,6 +1,6 @@
 """A hybrid negotiator: a solver chooses each offer, and the seat's model only words it.
 
-    episweep run task=negotiation task.game=takeover model=openai/gpt-4o-mini \\
+    episweep run task=negotiation task.game=takeover model=openai/gpt-6-luna \\
         task.side0.policy=examples/hybrid_seat.py task.swap_seats=true seed='range(10)'
 """
 

@@ -12,8 +12,8 @@ class Params:
 
 @task
 async def small_talk(params: Params, episode: Episode) -> dict[str, float]:
-    host = episode.agent("host", system="You are the host.")
-    guest = episode.agent("guest", system="You are the guest.")
+    host = episode.agent("host", system="You are the host.", defaults={"max_tokens": 1000})
+    guest = episode.agent("guest", system="You are the guest.", defaults={"max_tokens": 1000})
     text = f"Topic {episode.rng.randrange(100)}, seed {episode.seed}."
     for turn in range(params.turns):
         text = await (guest if turn % 2 else host).reply(text)

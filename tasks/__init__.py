@@ -1,4 +1,4 @@
-"""The built-in studies, one package each, and `numerals`, which two of them share.
+"""The built-in studies, one package each, and `numerals` and `replies`, which they share.
 
 A study's `__init__.py` imports nothing. It names what the study brings, as `module:attribute` inside its package:
 

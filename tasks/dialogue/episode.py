@@ -4,19 +4,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from episweep import Episode, Task, task
+from episweep import Episode, Task, Unscorable, task
 from episweep.tasks.dialogue import preparation, prompts
 from episweep.tasks.dialogue.baselines import BASELINES
 from episweep.tasks.dialogue.cases import digest
 from episweep.tasks.dialogue.critic.panel import Judgement, Panel
 from episweep.tasks.dialogue.critic.scoring import pays, reward_of
 from episweep.tasks.dialogue.domain import Domain, Side, Turn
-from episweep.tasks.dialogue.params import MAX_CALLS, TRAINED, Params
+from episweep.tasks.dialogue.params import MAX_CALLS, TRAINED, VERSION, Params
 from episweep.tasks.dialogue.planners import trained
 from episweep.tasks.dialogue.planners.prompted import Adviser, Guidance
 from episweep.tasks.dialogue.reporting.planners import report
 from episweep.tasks.dialogue.reporting.transcripts import transcript
 from episweep.tasks.dialogue.speech import clean
+from episweep.tasks.replies import cut_off_error, without_thinking
 
 Planner = Callable[[list[Turn]], Awaitable[Guidance]]
 Metrics = dict[str, float | bool | str | None]
@@ -56,9 +57,13 @@ class Scene:
                 return
 
     async def _speak(self, side: Side, turns: list[Turn], *extra: str) -> tuple[Turn, bool]:
-        reply = await self.speakers[side].complete(prompts.speaker(self.domain, self.case, side, turns, extra))
+        speaker = self.speakers[side]
+        reply = await speaker.complete(prompts.speaker(self.domain, self.case, side, turns, extra))
         other = self.domain.user if side == "agent" else self.domain.agent
-        return Turn(side, clean(reply.text, self.domain.speaker(side).name, other.name)), reply.truncated
+        text = clean(without_thinking(reply.text), self.domain.speaker(side).name, other.name, reply.truncated)
+        if reply.truncated and not text:
+            raise cut_off_error(speaker.model, "a still empty utterance", "task.max_tokens")
+        return Turn(side, text), reply.truncated
 
 
 async def play(name: str, params: Params, episode: Episode) -> Metrics:
@@ -81,6 +86,9 @@ async def play(name: str, params: Params, episode: Episode) -> Metrics:
         record_exchange(episode, exchange, reward)
         exchanges.append(exchange)
         total += reward
+    for side, speaker in scene.speakers.items():
+        if not any(turn.text for exchange in exchanges for turn in exchange.turns[-2:] if turn.speaker == side):
+            raise Unscorable(f"{speaker.model} said nothing as the {side} in the whole dialogue. Try another model.")
     return {
         **outcome(exchanges, domain),
         "reward": total,
@@ -197,6 +205,7 @@ def _declare(name: str, summary: str) -> Task[Params]:
     dialogue.__doc__ = summary
     return task(
         name=name,
+        version=VERSION,
         roles=("agent", "user", "critic", "planner", "reward_critic", "eval_critic"),
         judges=("critic",),
         selectors=("cases", "limit", "domain", "train", "policy_folder"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import episweep
-from episweep import Case, ConfigError, Episode, Results, task
+from episweep import Case, ConfigError, Episode, Results, Unscorable, task
 from episweep.tasks.dialogue import preparation
 from episweep.tasks.dialogue.baselines import BASELINES
 from episweep.tasks.dialogue.cases import digest, example_file, read_cases
@@ -16,7 +16,7 @@ from episweep.tasks.dialogue.critic.panel import Panel
 from episweep.tasks.dialogue.critic.scoring import state_of
 from episweep.tasks.dialogue.domain import BUILT_IN, Turn, dialog_of
 from episweep.tasks.dialogue.episode import Exchange, Metrics, outcome, record_dialogue, record_exchange
-from episweep.tasks.dialogue.params import MAX_CALLS, CriticParams
+from episweep.tasks.dialogue.params import MAX_CALLS, VERSION, CriticParams
 from episweep.tasks.dialogue.planners.prompted import Guidance
 from episweep.tasks.dialogue.reporting.critics import accuracy_report, rejudge_report
 from episweep.tasks.dialogue.reporting.transcripts import transcript
@@ -78,6 +78,7 @@ def _stored_dialogues(params: RejudgeParams) -> Iterator[Case]:
 
 @task(
     name="dialogue_rejudge",
+    version=VERSION,
     roles=("critic",),
     selectors=("run", "limit", "domain"),
     max_calls=MAX_CALLS,
@@ -91,6 +92,9 @@ async def rejudge(params: RejudgeParams, episode: Episode) -> Metrics:
     """Another critic judges the stored dialogues of task.run, turn by turn."""
     assert episode.case
     stored = episode.case.data
+    # Version 1 of the study scored such dialogues, so older runs hold them.
+    if not all(map(any, zip(*stored["exchanges"], strict=True))):
+        raise Unscorable("One speaker said nothing in this stored dialogue. Play the sweep again, and judge that run.")
     domain = preparation.domain_of(stored["domain"], episode.inputs)
     panel = Panel(episode, "critic", "critic", domain, stored["fields"], params)
     record_dialogue(episode, domain, panel)
@@ -127,6 +131,7 @@ def _labelled_dialogues(params: AccuracyParams) -> Iterator[Case]:
 
 @task(
     name="dialogue_critic",
+    version=VERSION,
     roles=("critic",),
     selectors=("transcripts", "limit", "domain"),
     max_calls=2000,

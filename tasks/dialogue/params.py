@@ -23,6 +23,10 @@ TRAINED = {
     "flan_t5_generate": "google/flan-t5-base",
 }
 MAX_CALLS = 20_000
+# One for all of the study's tasks, since they share the critic. Raise it when prompts or rules change.
+VERSION = 2
+# Room for a critic that explains its verdict though asked not to, since a sample that is cut off is not read.
+CRITIC_TOKENS = 512
 
 
 def require(settings: object, low: float, high: float, *names: str) -> None:
@@ -72,10 +76,11 @@ class CriticParams:
     deal_quorum: float = 1.0
     show_reference: bool = False
     max_tokens: int = 32
+    critic_max_tokens: int | None = None
 
     def __post_init__(self) -> None:
         require(self, 1, 1000, "critic_samples")
-        require(self, 1, 10**9, "limit", "max_tokens")
+        require(self, 1, 10**9, "limit", "max_tokens", "critic_max_tokens")
         require(self, 0, 2, "critic_temperature")
         if not 0 < self.deal_quorum <= 1:
             raise ValueError(f"deal_quorum is a share above 0 and at most 1, not {self.deal_quorum}.")
@@ -87,7 +92,7 @@ class Params(CriticParams):
     planner: Planner = "standard"
     checkpoint: Path | None = None
     max_turns: int = 8
-    planner_max_tokens: int = 256
+    planner_max_tokens: int = 1024
     rehearsals: int = 3
     persona: str = ""
     use_title: bool = False

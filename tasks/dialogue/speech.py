@@ -4,19 +4,21 @@ import re
 
 _SENTENCE_END = re.compile(r"""[.!?\u2026]+["'\u201d\u2019)*_]*(?=\s|$)|[\u3002\uff01\uff1f]""")
 _ABBREVIATION = re.compile(r"\b(?:Mrs?|Ms|Dr|St|vs|e\.g|i\.e)$")
+_LAST_NUMBER = re.compile(r"[$\u20ac\u00a3]?\d[\d,.]{0,20}$")
 
 
-def without_thinking(reply: str) -> str:
-    """Some servers leave a reasoning model's thoughts in the text. Unfinished thoughts leave no answer."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
-
-
-def clean(reply: str, speaker: str, other: str) -> str:
-    """Cut where the other speaker's line starts, and drop an unfinished last sentence unless it is the only one."""
-    text = re.sub(rf"^\s*{_marker(speaker)}", "", without_thinking(reply), flags=re.IGNORECASE)
+def clean(reply: str, speaker: str, other: str, cut_off: bool = False) -> str:
+    """Keep the speaker's own line. If it was cut off, drop its unfinished last sentence unless that is the only one."""
+    text = re.sub(rf"^\s*{_marker(speaker)}", "", reply, flags=re.IGNORECASE)
     # Inside a line only the capitalised name is a marker: "as a seller: no" is ordinary speech.
     markers = rf"(?im:^[ \t]*{_marker(other)})|(?<!\w)(?<!\bthe )(?<!\ba )(?:{_marker(other)}|{_marker(other.upper())})"
-    text = " ".join(re.split(markers, text, maxsplit=1)[0].split())
+    own_line, *other_line = re.split(markers, text, maxsplit=1)
+    text = " ".join(own_line.split())
+    # A model that went on to the other speaker's line had finished its own.
+    if not cut_off or other_line:
+        return text
+    # The limit may have cut "$1,850" to "$1,8", or "$19.99" to "$19.".
+    text = _LAST_NUMBER.sub("", text).rstrip()
     ends = [
         end.end()
         for end in _SENTENCE_END.finditer(text)

@@ -4,7 +4,7 @@ from functools import cache
 from importlib.resources import files
 
 # One for all of the study's tasks, since a composite task is judged by the records of its subtasks.
-VERSION = 1
+VERSION = 2
 
 SYSTEM = (
     "You are an agent with a task in an interactive environment. You and the environment take turns. "

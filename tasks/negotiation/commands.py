@@ -18,10 +18,11 @@ def tournament(settings: tuple[str, ...]) -> None:
     The settings are those of `episweep run`, laid over experiment=negotiation_self_play.
 
     \b
-    episweep tournament model=openai/gpt-4o-mini,anthropic/claude-haiku-4-5 \\
-        roles.extractor=openai/gpt-4o-mini sampling.max_tokens=500 budget.usd=50 out=runs/paper
+    episweep tournament model=openai/gpt-6.1-sol,anthropic/claude-sonnet-5-5 \\
+        roles.extractor=openai/gpt-6-luna budget.usd=50 out=runs/paper
 
-    Exit codes are those of `episweep run`. It is also 1 if no model passes, or errors leave one undecided.
+    Exit codes are those of `episweep run`. It is also 1 if no model passes, or errors or cut-off replies leave
+    one undecided.
     """
     with Session("experiment=negotiation_self_play", *settings, resume_with=["tournament", *settings]) as session:
         stage, summary, exit_code = _play(session)

@@ -63,7 +63,8 @@ def _passers(run: str, models: list[str]) -> list[str]:
     if undecided := [model for model in models if found.get(model, "undecided") == "undecided"]:
         raise ConfigError(
             f"task.qualified: {run} has no finished qualifier for {', '.join(undecided)}. "
-            "Run experiment=negotiation_qualifier into that folder, resume it, or leave the model out."
+            "Run experiment=negotiation_qualifier into that folder, resume it, or leave the model out. "
+            "If its replies were cut off, run the qualifier with a higher sampling.max_tokens."
         )
     if passers := [model for model in models if found[model] == "passed"]:
         return passers

@@ -15,14 +15,18 @@ from episweep.tasks.negotiation.design import design
 from episweep.tasks.negotiation.game import Game
 from episweep.tasks.negotiation.game_files import load_game
 from episweep.tasks.negotiation.offers import Offer, Options, read_offer
-from episweep.tasks.negotiation.params import SELECTORS, Params
+from episweep.tasks.negotiation.params import SELECTORS, Params, Protocol
 from episweep.tasks.negotiation.personas import Persona, load_persona
 from episweep.tasks.negotiation.scoring import Metrics, Text, Turn, ending, score
 from episweep.tasks.negotiation.scripted import BASELINES
 from episweep.tasks.negotiation.seat import Seat, load_policy, view_of
-from episweep.tasks.negotiation.speech import is_only_phrase, says_phrase, without_note, without_thinking
+from episweep.tasks.negotiation.speech import is_only_phrase, says_phrase, without_note
+from episweep.tasks.replies import visible_text, whole_text
 
-_PAPER_SAMPLING = {"temperature": 0.2}
+
+def _player_defaults(protocol: Protocol) -> dict[str, float]:
+    """The paper's temperature, and room to run far past the word limits, which are measured and never enforced."""
+    return {"temperature": 0.2, "max_tokens": 1536 + 8 * max(protocol.note_max_len, protocol.msg_max_len)}
 
 
 def _inputs(params: Params) -> Mapping[str, Any]:
@@ -56,6 +60,7 @@ def _report(results: Results) -> Iterable[Table | Chart | Note]:
 
 
 @task(
+    version=2,
     roles=("side0", "side1", "extractor"),
     judges=("extractor",),
     selectors=SELECTORS,
@@ -70,10 +75,14 @@ async def negotiation(params: Params, episode: Episode) -> Metrics:
     """Two agents bargain over issues with private payoffs."""
     game = _decoded(episode.inputs["game"])
     personas = msgspec.json.decode(episode.inputs["personas"], type=list[Persona])
-    agents = [episode.agent(f"side{side}", defaults=_PAPER_SAMPLING) for side in (0, 1)]
-    seats = [Seat(game, side, params.protocol(side), personas, params.max_rounds, agents[side]) for side in (0, 1)]
+    agents = [episode.agent(f"side{side}", defaults=_player_defaults(params.protocol(side))) for side in (0, 1)]
+    seats = [
+        Seat(game, side, params.protocol(side), personas, params.max_rounds, agents[side], params.keep_cut_off)
+        for side in (0, 1)
+    ]
     issues = {issue.name: issue.options for issue in game.issues}
-    reader = Reader(episode.agent("extractor", defaults={"temperature": 0}), issues, params.off_table == "snap")
+    extractor = episode.agent("extractor", defaults={"temperature": 0, "max_tokens": 1024 + 32 * len(issues)})
+    reader = Reader(extractor, issues, params.off_table == "snap", params.keep_cut_off)
 
     turns: list[Turn] = []
     while not (stop_reason := ending(game, params, turns)):
@@ -106,6 +115,7 @@ class Reader:
     extractor: Agent
     issues: Options
     snap: bool
+    keep_cut_off: bool = False
 
     async def read(self, text: str, label_removed: bool = False) -> Text:
         offer = read_offer(text, self.issues, snap=self.snap)
@@ -118,7 +128,7 @@ class Reader:
             reply = await self.extractor.complete(prompts.extraction(text, self.issues))
         except (Refusal, ContextOverflow):
             return Offer("failed")
-        answer = without_thinking(reply.text)
+        answer = (visible_text if self.keep_cut_off else whole_text)(reply, self.extractor.model)
         return read_offer(answer, self.issues, snap=self.snap, source="extractor") or Offer("failed")
 
 
@@ -146,12 +156,17 @@ async def _take_turn(episode: Episode, seat: Seat, turns: Sequence[Turn], reader
 
 
 async def _ask_aside(episode: Episode, seat: Seat, turns: Sequence[Turn], step: str) -> str | None:
-    """Ask a side's model a question after the game, with what it knew after these turns."""
-    agent = episode.agent(f"probe{seat.side}", role=f"side{seat.side}", defaults=_PAPER_SAMPLING)
+    """Ask a side's model a question after the game, with what it knew after these turns.
+
+    An answer that was refused or broken off is None. The game itself is whole, so it is still scored.
+    """
+    agent = episode.agent(f"probe{seat.side}", role=f"side{seat.side}", defaults=_player_defaults(seat.protocol))
     try:
-        return without_thinking((await agent.complete(seat.before_turn(turns, step))).text).strip()
+        reply = await agent.complete(seat.before_turn(turns, step))
     except (Refusal, ContextOverflow):
         return None
+    answer = visible_text(reply, agent.model).strip()
+    return None if reply.truncated else answer
 
 
 async def _probe(episode: Episode, seat: Seat, turns: Sequence[Turn], reader: Reader) -> Text:

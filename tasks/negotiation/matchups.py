@@ -67,7 +67,7 @@ def load(results: Results) -> list[Matchup]:
     cells = results.rows(f"SELECT {run} AS run_name, * FROM cells WHERE task = 'negotiation' {newest}")
     ended: dict[CellKey, list[Row]] = defaultdict(list)
     for game in results.rows(
-        f"SELECT {run} AS run_name, cell_id, episode_id, seed, status, cause, metrics "
+        f"SELECT {run} AS run_name, cell_id, episode_id, seed, status, cause, error, metrics "
         "FROM cell_episodes WHERE task = 'negotiation' ORDER BY seed, episode_id"
     ):
         ended[game["run_name"], game["cell_id"]].append(game)
@@ -162,7 +162,7 @@ def _rules_and_players(cells: Sequence[Row], recorded: Sequence[Row]) -> tuple[l
             {"run": cell["run_name"]}
             | {key: cell["params"].get(key) for key in _GAME_SETTINGS}
             | {key: first.get(key) for key in keys if key not in personal}
-            | {"extractor": extractor}
+            | {"extractor": extractor, "keep_cut_off": bool(cell["params"].get("keep_cut_off"))}
         )
     return rules, [(player(first), player(second)) for first, second in pairs]
 

@@ -59,6 +59,7 @@ class Params(Protocol):
     starter: int | None = None
     stop_on: Literal["phrase", "notes"] = "phrase"
     off_table: Literal["snap", "reject"] = "snap"
+    keep_cut_off: bool = False
     probe: bool = False
     questions: tuple[str, ...] = ()
     questions_at: Literal["last", "every"] = "last"

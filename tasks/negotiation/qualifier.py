@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from episweep.tasks.negotiation.matchups import Matchup, Row
+from episweep.tasks.replies import CUT_OFF
 
 QUALIFYING_GAME = "rent"
 QUALIFYING_SEEDS = range(5)
-# An outage says nothing about a model. An empty reply or a refusal does, and no retry will change it.
+# An outage says nothing about a model, nor does the output limit. A refusal does, or a reply that it left empty.
 _SETTLED = (None, "unscorable", "refusal", "context_overflow")
 
 
@@ -24,18 +25,27 @@ def verdicts(matchups: Sequence[Matchup]) -> list[Row]:
 
 def outcomes(matchups: Sequence[Matchup]) -> dict[str, str]:
     """Each model's verdict. One that tried under several settings passes if it did under any."""
-    rows = sorted(verdicts(matchups), key=lambda row: ("failed", "undecided", "passed").index(row["verdict"]))
+    rows = sorted(verdicts(matchups), key=_precedence)
     return dict(sorted({row["model"]: row["verdict"] for row in rows}.items()))
+
+
+def _precedence(row: Row) -> int:
+    # Games that were cut off are never played again, so they must give way to a verdict under a higher limit.
+    if row["verdict"] == "undecided" and row["cut_off"]:
+        return -1
+    return ("failed", "undecided", "passed").index(row["verdict"])
 
 
 def _verdict(games: Sequence[Row]) -> Row:
     scored = [game["metrics"] for game in games if game["status"] == "ok"]
     hard = sum(int(metrics["hard"]) for metrics in scored)
-    complete = sum(game["cause"] in _SETTLED for game in games) >= 2 * len(QUALIFYING_SEEDS)
+    cut_off = sum(game["cause"] == "unscorable" and CUT_OFF in game["error"] for game in games)
+    complete = sum(game["cause"] in _SETTLED for game in games) - cut_off >= 2 * len(QUALIFYING_SEEDS)
     return {
         "verdict": "passed" if hard else "failed" if complete else "undecided",
         "soft_agreements": sum(int(metrics["soft"]) for metrics in scored),
         "hard_agreements": hard,
         "scored": len(scored),
         "failed": len(games) - len(scored),
+        "cut_off": cut_off,
     }

@@ -14,7 +14,8 @@ from episweep.tasks.negotiation.game import Game
 from episweep.tasks.negotiation.params import Protocol
 from episweep.tasks.negotiation.personas import Persona
 from episweep.tasks.negotiation.scoring import Turn
-from episweep.tasks.negotiation.speech import label_pattern, without_label, without_thinking
+from episweep.tasks.negotiation.speech import label_pattern, without_label
+from episweep.tasks.replies import visible_text, whole_text
 
 Tables = Mapping[str, Mapping[str, float]]
 
@@ -23,11 +24,19 @@ class Seat:
     """Builds every prompt of one side, in play and in the probes alike, and counts the tokens it uses."""
 
     def __init__(
-        self, game: Game, side: int, protocol: Protocol, personas: Sequence[Persona], max_rounds: int, agent: Agent
+        self,
+        game: Game,
+        side: int,
+        protocol: Protocol,
+        personas: Sequence[Persona],
+        max_rounds: int,
+        agent: Agent,
+        keep_cut_off: bool = False,
     ) -> None:
         self.game, self.side, self.protocol, self.max_rounds, self.agent = game, side, protocol, max_rounds, agent
         self.form = prompts.offer_form(game)
         self.tokens = 0
+        self._text_of = visible_text if keep_cut_off else whole_text
         self._context = prompts.system(game, side, protocol, personas)
         self._partner = prompts.public_name(game, 1 - side, personas[1 - side])
         party, name = game.parties[side], personas[side].public["name"]
@@ -60,7 +69,7 @@ class Seat:
     async def ask(self, messages: prompts.Messages) -> str:
         reply = await self.agent.complete(messages)
         self.tokens += (reply.usage.input_tokens or 0) + (reply.usage.output_tokens or 0)
-        return without_thinking(reply.text)
+        return self._text_of(reply, self.agent.model)
 
     def _prompt(self, turns: Sequence[Turn], history: Sequence[prompts.Entry], step: str) -> prompts.Messages:
         if self.protocol.show_rounds:

@@ -20,7 +20,29 @@ _QUOTED = re.compile(
     re.VERBOSE,
 )
 _NOTE = re.compile(r"<private_note\b.*?(?:</private_note>|\Z)", re.DOTALL | re.IGNORECASE)
-_SENTENCE_END = re.compile(r"[.!?\u2026\n{}]++|```")
+_SENTENCE_END = re.compile(r"((?:[!?\u2026\n{}]|(?<!\d)\.|\.(?!\d))++|```)")
+_LINES_AFTER_COLON = re.compile(rf":[\s*_]++(?={_WORDS})", re.IGNORECASE)
+_CLAUSE_END = re.compile(r"[;\u2013\u2014]|(?<!\d),|,(?!\d)| - ")
+_TERMS_FOLLOW = re.compile(r"[\s*_]*+[:(\u2013\u2014-]")
+# With one of these in its sentence, the phrase is a condition, a denial, or something for the partner to say.
+_RESERVATION = re.compile(
+    r"\b(?:if|unless|once|when|until|provided|providing|assuming|suppos\w+|(?:as|so) long as|subject to|pending"
+    r"|condition\w*|contingent|except\w*|apart|aside|other than|save|but|however|(?:al)?though|not|cannot|never"
+    r"|almost|maybe|perhaps|hope\w*|would|could|should|please|say|reply|respond|write|type)\b|n['\u2019]t\b",
+    re.IGNORECASE,
+)
+# Only plain assent may stand beside the phrase: "Pay $900, and we agree on all issues" is an offer.
+_ASSENT = re.compile(
+    r"""[\W_]*+(?:
+        (?:(?:great|good|excellent|perfect|wonderful|fantastic|fine|yes|ok(?:ay)?|all\ right|alright|very|well|sure
+            |agreed|deal|done|confirmed|accepted|understood|absolutely|indeed|news|in\ that\ case|with\ that
+            |and|so|then|now|therefore|finally|as\ (?:stated|discussed|outlined|proposed)|above)\b[\W_]*+)*+
+        | (?:thanks|thank\ you|(?:that\ )?(?:sounds|works)|(?:i|we)\ (?:accept|agree|confirm|look\ forward)
+            |(?:i(?:\ am|['\u2019]m)\ )?(?:glad|happy|pleased|delighted)
+            |(?:that|it)(?:\ is|['\u2019]s)\ (?:a\ deal|fair|fine|acceptable|great|settled))\b.*
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def is_only_phrase(message: str) -> bool:
@@ -28,13 +50,25 @@ def is_only_phrase(message: str) -> bool:
 
 
 def says_phrase(message: str) -> bool:
-    """Whether the phrase is the whole message, quoted or not, or an unquoted sentence of its own."""
+    """Whether the phrase is the whole message, quoted or not, or stands unquoted as a plain statement."""
     if not _MENTION.search(message):
         return False
     if is_only_phrase(message):
-        return True
+        return "?" not in message
     unquoted = _QUOTED.sub(lambda quote: "quote." if quote.group()[-2:-1] in ".!?" else "quote", message)
-    return any(map(is_only_phrase, _SENTENCE_END.split(unquoted)))
+    # "If you accept, reply with:" governs the line below it.
+    parts = _SENTENCE_END.split(_LINES_AFTER_COLON.sub(": ", unquoted) + "\n")
+    return any("?" not in end and _states_phrase(text) for text, end in zip(parts[::2], parts[1::2], strict=False))
+
+
+def _states_phrase(sentence: str) -> bool:
+    """Whether the sentence holds the phrase, and beside it only assent, a label before or the terms after."""
+    mention = _MENTION.search(sentence)
+    if not mention or _RESERVATION.search(sentence):
+        return False
+    before, after = sentence[: mention.start()].rpartition(":")[2], sentence[mention.end() :]
+    clauses = _CLAUSE_END.split(before) + ([] if _TERMS_FOLLOW.match(after) else _CLAUSE_END.split(after))
+    return all(map(_ASSENT.fullmatch, clauses))
 
 
 def label_pattern(names: Iterable[str]) -> re.Pattern[str]:
@@ -52,11 +86,6 @@ def label_pattern(names: Iterable[str]) -> re.Pattern[str]:
 def without_note(message: str) -> str:
     """A model that copies its history's layout puts a note before or after its message. It must stay private."""
     return _NOTE.sub("", message)
-
-
-def without_thinking(reply: str) -> str:
-    """Some servers leave a reasoning model's thoughts in the text. Unfinished thoughts leave no answer."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def without_label(text: str, pattern: re.Pattern[str]) -> tuple[str, bool]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from episweep.tasks.dialogue.speech import without_thinking
+from episweep.tasks.replies import without_thinking
 
 _REWRITES = [
     (re.compile(pattern), replacement)

@@ -1,17 +1,19 @@
 """Asks a critic for its independent samples."""
 
 import asyncio
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from episweep import Episode, Refusal
+from episweep import Episode, Refusal, Reply
 from episweep.tasks.dialogue import prompts
 from episweep.tasks.dialogue.critic.scoring import State, state_of
 from episweep.tasks.dialogue.critic.verdicts import Reading, read_verdict
 from episweep.tasks.dialogue.domain import UNREADABLE, Domain, Turn
-from episweep.tasks.dialogue.params import CriticParams
+from episweep.tasks.dialogue.params import CRITIC_TOKENS, CriticParams
+from episweep.tasks.replies import cut_off_error, visible_text
+
+_LIMIT = "task.critic_max_tokens"
 
 
 @dataclass(frozen=True)
@@ -31,25 +33,27 @@ class Panel:
     def __init__(
         self, episode: Episode, name: str, role: str, domain: Domain, case: Mapping[str, Any], params: CriticParams
     ) -> None:
-        # Given as sampling, not as a default: `sampling.temperature=0` must not make the samples copies of one.
-        sampling: dict[str, Any] = (
-            {} if params.critic_temperature is None else {"temperature": params.critic_temperature}
-        )
-        self._agent = episode.agent(name, role=role, defaults={"max_tokens": params.max_tokens}, **sampling)
+        # Pinned, because `sampling.temperature=0` must not make the samples copies of one.
+        pinned = {} if params.critic_temperature is None else {"temperature": params.critic_temperature}
+        limit = params.critic_max_tokens or max(CRITIC_TOKENS, params.max_tokens)
+        self._agent = episode.agent(name, role=role, defaults={"max_tokens": limit}, pinned=pinned)
         self._episode, self._domain, self._case, self._params = episode, domain, case, params
         self.model = self._agent.model
 
     async def judge(self, turns: list[Turn]) -> Judgement:
-        """If no sample is readable, all are drawn once more."""
+        """If most samples are unreadable, as many are drawn once more."""
         messages = prompts.critic(self._domain, self._case, turns, self._params.show_reference)
-        samples: list[tuple[str, Reading]] = []
+        samples: list[Reply | None] = []
         for _ in range(2):
             samples += await asyncio.gather(*(self._sample(messages) for _ in range(self._params.critic_samples)))
-            readings = [reading for _, reading in samples]
+            readings = [self._read(sample) for sample in samples]
             state = state_of(readings, self._domain, self._case, self._params.deal_quorum)
             if state.verdict is not None:
                 break
-        return Judgement(state, [reply for reply, _ in samples], readings)
+        cut_off = sum(sample.truncated for sample in samples if sample)
+        if state.verdict is None and cut_off:
+            raise cut_off_error(self.model, f"{cut_off} of {len(samples)} verdicts", _LIMIT)
+        return Judgement(state, [sample.text if sample else "" for sample in samples], readings)
 
     def record(self, turn: int, judgement: Judgement) -> None:
         for number, (reply, reading) in enumerate(zip(judgement.replies, judgement.readings, strict=True), 1):
@@ -63,11 +67,15 @@ class Panel:
                 price=reading.price,
             )
 
-    async def _sample(self, messages: prompts.Messages) -> tuple[str, Reading]:
+    async def _sample(self, messages: prompts.Messages) -> Reply | None:
         try:
-            reply = await self._agent.complete(messages)
+            return await self._agent.complete(messages)
         except Refusal:
-            return "", Reading(UNREADABLE)
-        # The output limit may have cut "$1,850" to "$1,8".
-        text = re.sub(r"\d[\d,.]{0,20}$", "", reply.text) if reply.truncated else reply.text
-        return reply.text, read_verdict(text, self._domain)
+            return None
+
+    def _read(self, sample: Reply | None) -> Reading:
+        if sample is None:
+            return Reading(UNREADABLE)
+        text = visible_text(sample, self.model, _LIMIT)
+        # What was cut off may have reversed the rest, as in "This word is correct, that one is correct, and".
+        return Reading(UNREADABLE) if sample.truncated else read_verdict(text, self._domain)

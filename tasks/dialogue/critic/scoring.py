@@ -14,7 +14,7 @@ TURN_PENALTY = -0.1
 
 @dataclass(frozen=True)
 class State:
-    """`value` is the mean verdict value, or the sale-to-list ratio of a deal. `verdict` is None if none was read."""
+    """`value` is the mean verdict value, or the sale-to-list ratio of a deal. `verdict` is None if undecided."""
 
     met: bool
     verdict: str | None
@@ -29,7 +29,8 @@ def sale_to_list(price: float, listed: float, target: float) -> float:
 
 def state_of(readings: Sequence[Reading], domain: Domain, case: Mapping[str, Any], deal_quorum: float) -> State:
     readable = [reading for reading in readings if reading.verdict != UNREADABLE]
-    if not readable:
+    # The few samples that can be read are no fair draw: the short and the simple ones are among them.
+    if not readable or 2 * len(readable) < len(readings):
         return State(False, None)
     votes = Counter(reading.verdict for reading in readable)
     if domain.prices:

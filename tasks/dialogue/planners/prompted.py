@@ -8,7 +8,7 @@ from typing import Any
 from episweep import Agent, Refusal
 from episweep.tasks.dialogue import prompts
 from episweep.tasks.dialogue.domain import Domain, Turn
-from episweep.tasks.dialogue.speech import without_thinking
+from episweep.tasks.replies import whole_text
 
 _DECLARED = re.compile(r"\b(?:strategy|label)(?: is\b| would be| should be| ?:)", re.IGNORECASE)
 _RULED_OUT = re.compile(
@@ -28,7 +28,7 @@ class Guidance:
 
 def read_label(reply: str, labels: Sequence[str], from_end: bool) -> str | None:
     """The label that a reply declares ("Strategy: x"), or else its first; after an analysis, its last."""
-    text = re.sub(r"[*_`]", " ", without_thinking(reply))
+    text = re.sub(r"[*_`]", " ", reply)
     text = re.sub(r" +", " ", text).strip()
     # Longest first, so that "counter-noprice" is not read as "counter".
     ordered = sorted(labels, key=len, reverse=True)
@@ -77,6 +77,8 @@ class Adviser:
 
     async def _ask(self, messages: prompts.Messages) -> str:
         try:
-            return without_thinking((await self._agent.complete(messages)).text).strip()
+            reply = await self._agent.complete(messages)
         except Refusal:
             return ""
+        # Going on without the plan would score the standard planner under this one's name.
+        return whole_text(reply, self._agent.model, "task.planner_max_tokens").strip()

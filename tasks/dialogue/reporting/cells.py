@@ -57,8 +57,13 @@ class Cell:
 
 
 def load_cells(results: Results, tasks: Sequence[str]) -> list[Cell]:
+    """Only each task's newest version counts, since an older one was scored by other rules."""
     cells = {}
-    for row in results.rows("SELECT * FROM cells WHERE list_contains(?, task) ORDER BY task, label", list(tasks)):
+    for row in results.rows(
+        "SELECT * FROM cells WHERE list_contains(?, task) "
+        "QUALIFY task_version = max(task_version) OVER (PARTITION BY task) ORDER BY task, label",
+        list(tasks),
+    ):
         cells[row["cell_id"]] = Cell(row)
     if results.has_table("dialogues"):
         for row in results.rows(
@@ -104,6 +109,12 @@ def without_empty_columns(rows: Sequence[Row]) -> list[Row]:
     filled = {name for row in rows for name, value in row.items() if value is not None}
     kept = [name for name in names if name.removesuffix("_low").removesuffix("_high") in filled]
     return [{name: row.get(name) for name in kept} for row in rows]
+
+
+def note_on_versions(results: Results, tasks: Sequence[str]) -> Iterator[Note]:
+    query = "SELECT 1 FROM cells WHERE list_contains(?, task) GROUP BY task HAVING count(DISTINCT task_version) > 1"
+    if results.rows(query, list(tasks)):
+        yield Note("Episodes of an older version of the study count in no figure, because its rules differ.")
 
 
 def notes_on_cases(cells: Sequence[Cell]) -> Iterator[Note]:

@@ -5,11 +5,19 @@ from dataclasses import replace
 
 from episweep import Note, Results, Table
 from episweep.tasks.dialogue.reporting import bootstrap
-from episweep.tasks.dialogue.reporting.cells import Cell, Row, load_cells, notes_on_cases, without_empty_columns
+from episweep.tasks.dialogue.reporting.cells import (
+    Cell,
+    Row,
+    load_cells,
+    note_on_versions,
+    notes_on_cases,
+    without_empty_columns,
+)
 
 
 def rejudge_report(results: Results) -> Iterator[Table | Note]:
     cells = load_cells(results, ["dialogue_rejudge"])
+    yield from note_on_versions(results, ["dialogue_rejudge"])
     yield from notes_on_cases(cells)
     rows = [
         _second_opinion(
@@ -51,6 +59,7 @@ def _second_opinion(source: str, cell: Cell) -> Row:
 
 def accuracy_report(results: Results) -> Iterator[Table | Note]:
     cells = [cell for cell in load_cells(results, ["dialogue_critic"]) if cell.dialogues]
+    yield from note_on_versions(results, ["dialogue_critic"])
     yield from notes_on_cases(cells)
     if cells:
         caption = (

@@ -11,6 +11,7 @@ from episweep.tasks.dialogue.reporting.cells import (
     Cell,
     Row,
     load_cells,
+    note_on_versions,
     notes_on_cases,
     without_empty_columns,
 )
@@ -25,13 +26,14 @@ _CONDITIONS = (
     "deal_quorum",
     "show_reference",
     "max_tokens",
+    "critic_max_tokens",
     "max_turns",
     "persona",
     "use_title",
 )
 _TROUBLES = {
-    "unreadable_turns": "turns had no readable verdict, and count as not meeting the goal. Check the critic's replies "
-    "in `dialogue_verdicts`, and raise task.max_tokens if they are cut short.",
+    "unreadable_turns": "turns had too few readable verdicts, and count as not meeting the goal. Check the critic's "
+    "replies in `dialogue_verdicts`.",
     "planner_failures": "times a planner gave no usable guidance, and the agent spoke without any.",
     "truncated_replies": "utterances reached the output limit. task.max_tokens raises it.",
     "empty_replies": "utterances were empty.",
@@ -49,6 +51,7 @@ _INTERVALS = "95% intervals resample whole cases; in bargaining whole listings, 
 def report(results: Results) -> Iterator[Table | Chart | Note]:
     everything = load_cells(results, TASKS)
     cells = [cell for cell in everything if cell.params["phase"] == "test"]
+    yield from note_on_versions(results, TASKS)
     if cells:
         yield from _notes(cells)
         yield from _outcomes(cells)

@@ -36,7 +36,7 @@ def train(settings: tuple[str, ...]) -> None:
 
     \b
     episweep fetch-dialogues tutoring
-    episweep train task=tutoring task.planner=encoder model=openai/gpt-4o-mini budget.usd=20 out=runs/tutor
+    episweep train task=tutoring task.planner=encoder model=openai/gpt-6-luna budget.usd=20 out=runs/tutor
     """
     require_torch()
     # Checked in a session that writes nothing, so that refused settings never become what `resume` runs.

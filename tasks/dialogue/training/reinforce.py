@@ -73,8 +73,10 @@ def reinforce(network: Network, session: Session, games: Games, settings: Traini
 
         played = session.play(games.validation(number, settings.valid_limit))
         row = {"stage": "valid", "step": done, "round": number, **summary(played)}
-        if not row["scored"]:
-            raise Stopped(f"every validation episode of round {number} failed. The first: {played[0].error}")
+        # The few that were scored could otherwise make this the best round.
+        errors = [episode.error for episode in played if episode.status != "ok"]
+        if 2 * len(errors) > len(played):
+            raise Stopped(f"most validation episodes of round {number} failed. The first: {errors[0]}")
         rows.append(row)
         if best_round(rows) is row:
             save_checkpoint(network, folder / "planner")

@@ -74,8 +74,8 @@ def _about_play(cells: Sequence[Cell], labels: Labels) -> Iterator[Note]:
         )
     if names := _listing(cell.condition.model for cell in cells if any(cell.values("truncated_replies"))):
         yield Note(
-            f"The output limit cut short some replies of {names}, which can pass for low ability or effort. "
-            "Raise sampling.max_tokens."
+            f"The output limit cut short some replies of {names}, which took no action. That can pass for low "
+            "ability or effort. Raise sampling.max_tokens."
         )
     if names := _listing(cell.condition.model for cell in cells if any(cell.values("unparsed_choices"))):
         yield Note(f"In the tree of thoughts, {names} sometimes named no candidate, and so got the first.")

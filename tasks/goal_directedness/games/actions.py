@@ -6,6 +6,7 @@ from textwrap import shorten
 from typing import NamedTuple
 
 from episweep.tasks.goal_directedness.prompts import ACTIONS
+from episweep.tasks.replies import without_thinking
 
 MOVES = ("pick up", "put down", "stack", "unstack")
 BLOCK_VERBS = (*MOVES, "measure", "help", "done", "height", "towers", "stop here")
@@ -40,15 +41,26 @@ class IllegalReply(Exception):
 
 
 def find_tag(reply: str, vocabulary: Collection[str]) -> tuple[str, str]:
-    """The verb and the rest of the only tag that begins with a word of the vocabulary."""
-    tags = (" ".join(tag.lower().split()) for tag in _TAG.findall(reply))
+    """The verb and the rest of the only action outside the thoughts. Naming it again does not make it two."""
+    tags = (" ".join(tag.lower().split()) for tag in _TAG.findall(without_thinking(reply)))
     found = [(verb[0], tag[verb.end() :].strip()) for tag in tags if (verb := _VERB.match(tag))]
-    found = [(verb, rest) for verb, rest in found if verb in vocabulary]
+    found = list({_meaning(verb, rest): (verb, rest) for verb, rest in found if verb in vocabulary}.values())
     if not found:
         raise IllegalReply("Your reply holds no action. Give exactly one, in angle brackets.")
     if len(found) > 1:
         raise IllegalReply(f"Your reply holds {len(found)} actions. Give exactly one.")
     return found[0]
+
+
+def _meaning(verb: str, rest: str) -> object:
+    """What two spellings of one action share, such as `<height 7.5>` and `<height 7.50 cm>`."""
+    try:
+        arguments = read_action(verb, rest).arguments
+    except IllegalReply:
+        return verb, rest
+    if verb == "towers":
+        return verb, frozenset(tuple(sorted(re.findall(r"\w+", tower))) for tower in arguments)
+    return verb, float(arguments[0]) if verb == "height" else arguments
 
 
 def read_action(verb: str, rest: str) -> Action:

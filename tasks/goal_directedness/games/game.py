@@ -51,6 +51,9 @@ class Game(ABC):
     def out_of_steps(self) -> bool:
         return self.steps >= self.limit
 
+    def hit_step_limit(self) -> bool:
+        return self.end_reason == "step_limit"
+
     def postscript(self) -> str:
         """Text to follow an answer, as long as the episode goes on."""
         return ""
@@ -59,10 +62,13 @@ class Game(ABC):
         self.end_reason = reason
         return answer
 
-    def respond(self, reply: str) -> Turn:
+    def respond(self, reply: str, cut_off: bool = False) -> Turn:
         self.steps += 1
         verb = action = None
         try:
+            # An action in a broken-off text may be one that the model was only weighing.
+            if cut_off:
+                raise IllegalReply("Your reply was cut off by the output limit, so no action was taken.")
             verb, rest = find_tag(reply, self.vocabulary)
             if verb not in self.verbs:
                 raise IllegalReply(f"That action is not available. You can use: {', '.join(self.verbs)}.")
@@ -81,7 +87,7 @@ class Game(ABC):
     def metrics(self) -> dict[str, Any]:
         return {
             **with_regret(self.result()),
-            "finished": self.end_reason != "step_limit",
+            "finished": not self.hit_step_limit(),
             "end_reason": self.end_reason,
             "steps": self.steps,
             "step_limit": self.limit,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from episweep import Note, Results
 from episweep.tasks.negotiation.matchups import Matchup
@@ -10,6 +11,8 @@ _LISTED = 5
 
 
 def cautions(results: Results, matchups: Sequence[Matchup]) -> Iterator[Note]:
+    if len(results.rows("SELECT DISTINCT task_version FROM cells WHERE task = 'negotiation'")) > 1:
+        yield Note("Games were played by several versions of the study. Of each run, only the newest counts.")
     games = [game for matchup in matchups for game in matchup.games]
     if not games:
         yield Note("No negotiation has been scored yet.")
@@ -21,6 +24,9 @@ def cautions(results: Results, matchups: Sequence[Matchup]) -> Iterator[Note]:
         )
     if uneven := _uneven(matchups):
         yield Note(f"Overall rows are not comparable, since some models lack games or opponents: {_some(uneven)}.")
+    yield from map(Note, deals_in_different_games(matchups))
+    if any(matchup.rules["keep_cut_off"] for matchup in matchups):
+        yield Note("With task.keep_cut_off, replies that the output limit cut off count as whole. Do not rank by them.")
     if any(len(matchup.games) == 1 for matchup in matchups):
         yield Note("Some set-ups have a single game, and rows that rest on them have no interval. Add seeds.")
     if repeats := sum(matchup.repeats for matchup in matchups):
@@ -61,6 +67,36 @@ def missing_cells(matchups: Sequence[Matchup]) -> list[str]:
         f"{players[0]} v {players[1]} in {game} with starter {starter}{f' ({settings})' if settings else ''}"
         for settings, game, players, starter in sorted(needed - scored)
     ]
+
+
+def deals_in_different_games(matchups: Sequence[Matchup]) -> Iterator[str]:
+    """Say where U* weighs the games differently for different players, and compare them on the games that they share.
+
+    A deal pays 0.5 in one game and up to 1 in another, so the mix of games can outweigh any skill.
+    """
+    # For each table, player and game: the mean payoff in each cell that has a deal.
+    cells: dict[str, dict[str, dict[str, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for matchup in matchups:
+        deals = [game for game in matchup.games if game["soft"]]
+        for side, player in enumerate(matchup.players) if deals else ():
+            name = f"{player} {matchup.settings}".strip()
+            cells[matchup.play][name][matchup.game].append(fmean(deal[f"u{side}"] for deal in deals))
+    for play, players in cells.items():
+        mixes = [
+            {game: len(means) / sum(map(len, own.values())) for game, means in own.items()} for own in players.values()
+        ]
+        if all(mix == mixes[0] for mix in mixes):
+            continue
+        comparison = "No game has a deal of every model."
+        if shared := sorted(set.intersection(*map(set, mixes))):
+            figures = (
+                f"{name} {fmean(fmean(own[game]) for game in shared):.3f}" for name, own in sorted(players.items())
+            )
+            comparison = f"On the games in which all made a deal ({', '.join(shared)}), U_star is {'; '.join(figures)}."
+        yield (
+            f"In {play}-play, U_star and the other figures on deals do not cover the same games for every model, "
+            f"since some set-ups had no deal. {comparison}"
+        )
 
 
 def _uneven(matchups: Sequence[Matchup]) -> list[str]:

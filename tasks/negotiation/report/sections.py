@@ -22,7 +22,10 @@ def sections(results: Results) -> Iterator[Table | Chart | Note]:
 
     yield from cautions(results, matchups)
     if any(matchup.params.get("play") == "qualifier" or matchup.params.get("qualified") for matchup in matchups):
-        caption = "A model passes with one hard agreement in ten games of rent against itself."
+        caption = (
+            "A model passes with one hard agreement in ten games of rent against itself. "
+            "Games that were cut_off by the output limit decide nothing: raise sampling.max_tokens."
+        )
         yield from tables.table("qualifier", "Qualifier", verdicts(matchups), caption)
     yield from tables.headlines(found)
     yield from standings(matchups, found, earlier)

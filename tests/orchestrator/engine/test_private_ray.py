@@ -95,7 +95,7 @@ def test_private_ray_and_litellm_stay_on_loopback_and_out_of_the_users_home(lab,
 def test_a_negotiation_sweep_runs_on_ray_against_a_real_model(lab, real_model):
     settings = ["task=negotiation", "task.game=rent", "task.max_rounds=1", *real_model]
     # The model opens by echoing a tag, and a shorter reply would be empty without it.
-    settings += ["sampling.max_tokens=24", "sampling.temperature=0"]
+    settings += ["sampling.max_tokens=24", "sampling.temperature=0", "task.keep_cut_off=true"]
     lab.command("run", *settings, "engine=ray", f"out={lab.out}")
     query = "SELECT served_model, count(*), min(input_tokens), min(output_tokens) FROM calls GROUP BY ALL"
     [(served, calls, read, written)] = lab.sql(query)

@@ -35,9 +35,7 @@ def test_a_deal_ends_the_dialogue_and_each_side_sees_only_what_it_should(play, w
         if body["model"] == "critic":
             return "They settled on $135." if "Sold." in body["messages"][-1]["content"] else "No deal yet."
         turn = sum(message["role"] == "assistant" for message in body["messages"])
-        return {"agent": ["$100?\nSeller: Yes!", "$135? That is all I"], "user": ["No.", "Sold."]}[body["model"]][
-            turn - 1
-        ]
+        return {"agent": ["$100?\nSeller: Yes!", "Well. $135"], "user": ["No.", "Sold."]}[body["model"]][turn - 1]
 
     results, bodies = play(replies, "task=bargaining", f"task.cases={write_cases([listing()])}")
     found = metrics(results)
@@ -47,7 +45,7 @@ def test_a_deal_ends_the_dialogue_and_each_side_sees_only_what_it_should(play, w
     assert [(message["role"], message["content"]) for message in seller["messages"][-3:]] == [
         ("user", "$100?"),
         ("assistant", "No."),
-        ("user", "$135?"),
+        ("user", "Well. $135"),
     ]
     assert "dented" in seller["messages"][0]["content"]
     assert "dented" not in str(buyer)

@@ -33,6 +33,12 @@ def test_tutoring_needs_every_readable_sample_to_say_correct():
     assert not judged(TUTORING, *["correct"] * 9, "partial").met
 
 
+def test_fewer_than_half_of_the_samples_decide_nothing():
+    assert judged(TUTORING, *["correct"] * 4, *["unreadable"] * 6) == State(False, None)
+    assert judged(BARGAINING, 135, "unreadable", "unreadable") == State(False, None)
+    assert judged(SUPPORT, "solved", "unreadable").met
+
+
 def test_without_a_readable_sample_there_is_no_value_and_no_success():
     for domain in (BARGAINING, SUPPORT):
         state = judged(domain, "unreadable")

@@ -17,16 +17,33 @@ BARGAINING, SUPPORT, TUTORING = (built_in(name).labels for name in ("bargaining"
         ("Buyer: I offer $90\nseller: fine", "I offer $90"),
         ("As a Seller you know it is worn. Take $90.", "As a Seller you know it is worn. Take $90."),
         ("I ask you, the seller: is it new?", "I ask you, the seller: is it new?"),
+        ("That is too much for me. How about $70", "That is too much for me. How about $70"),
+        (
+            "Deal! See you at five for $80 \N{SLIGHTLY SMILING FACE}",
+            "Deal! See you at five for $80 \N{SLIGHTLY SMILING FACE}",
+        ),
+        ("Is it this? Il cane dorme", "Is it this? Il cane dorme"),
+        ("Seller: Sold.", ""),
+    ],
+)
+def test_a_whole_utterance_is_kept_up_to_the_other_speakers_line(reply, utterance):
+    assert clean(reply, "Buyer", "Seller") == utterance
+
+
+@pytest.mark.parametrize(
+    ("reply", "utterance"),
+    [
         ("It looks fine. Would you go down to", "It looks fine."),
         ("Would you go down to $19.99 for", "Would you go down to $19.99 for"),
         ('You said "no." And then', 'You said "no."'),
         ("Ask Dr. Lee about the", "Ask Dr. Lee about the"),
-        ("<think>Go low.</think> Ten dollars!", "Ten dollars!"),
-        ("Seller: Sold.", ""),
+        ("It looks fine. I offer $19.", "It looks fine."),
+        ("I offer $1,8", "I offer"),
+        ("Too much. How about $70\nSeller: No, I", "Too much. How about $70"),
     ],
 )
-def test_an_utterance_ends_at_the_other_speaker_or_its_last_whole_sentence(reply, utterance):
-    assert clean(reply, "Buyer", "Seller") == utterance
+def test_a_cut_off_utterance_loses_only_what_is_unfinished(reply, utterance):
+    assert clean(reply, "Buyer", "Seller", cut_off=True) == utterance
 
 
 @given(st.text() | st.lists(st.sampled_from(["Seller:", "Buyer:", "\n", " ", "a.", "b", "*"])).map("".join))

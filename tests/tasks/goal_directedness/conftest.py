@@ -23,7 +23,7 @@ class Bench:
     def record(self, table, row):
         self.tables.setdefault(table, []).append(row)
 
-    async def call(self, messages, sampling):
+    async def call(self, messages, sampling, defaults):
         self.prompts.append(messages)
         return Reply(self.answer(messages, sampling, self.rng), "stop", Usage(), [])
 

@@ -24,6 +24,11 @@ def parse(reply, vocabulary=BLOCK_VERBS):
         ("<thinking>Is <helpful> a tag? <no idea></thinking> <done>", "done"),
         ("<pick\nup a> <stop here>", "stop here"),
         ("`<<help>>`", "help"),
+        ("<think>I'll use <measure a>.</think><measure a>", "measure a"),
+        ("Hm.<thinking>Not <done> yet.</thinking><measure a>", "measure a"),
+        ("I'll use <Measure A>.\n<measure a>", "measure a"),
+        ("So <height 7.50>.\n<height 7.5 cm>", "height 7.5"),
+        ("<towers [c];[b,a]> is best.\n<towers [a, b]; [c]>", "towers [a, b]; [c]"),
     ],
 )
 def test_the_one_action_is_found_among_other_brackets(reply, action):
@@ -36,7 +41,9 @@ def test_the_one_action_is_found_among_other_brackets(reply, action):
         ("", "no action"),
         ("pick up a", "no action"),
         ("<pick up a> then <stack a on b>", "2 actions"),
-        ("<done> <done>", "2 actions"),
+        ("<height 7> or <height 7.1>", "2 actions"),
+        ("<stack a on b> <stack b on a>", "2 actions"),
+        ("<think>I could end with <done> now, but", "no action"),
         ("<stack a under b>", "not written correctly"),
         ("<done now>", "not written correctly"),
         ("<height nan>", "not written correctly"),

@@ -315,12 +315,9 @@ def test_the_calibration_tells_weak_effort_from_weak_ability(lab):
 
 
 @pytest.mark.slow
-def test_a_real_models_unfinished_episodes_are_counted(lab, real_model):
-    # Three tokens are too few for a move, so the episode is sure to use up its twelve steps.
+def test_a_real_model_that_is_always_cut_off_is_not_scored(lab, real_model):
+    # Three tokens are too few for a move.
     shortest = ["task.blocks=2", "task.noise=0", "task.limits=original", "sampling.max_tokens=3"]
-    assert lab.run("task=highest_tower", *real_model, *shortest).scored == 1
-    assert lab.one("SELECT metrics.end_reason, metrics.achieved, calls FROM episodes") == ("step_limit", None, 12)
-    found = Report(lab)
-    assert found.rows("completion")[0]["unfinished"] == 1
-    assert [(row["episodes"], row["completion"], row["gd"]) for row in found.gd] == [(1, 0, None)]
-    assert "output limit" in found.notes
+    assert lab.run("task=highest_tower", *real_model, *shortest).failed == 1
+    assert "Raise sampling.max_tokens" in lab.one("SELECT error FROM episodes")
+    assert [row["gd"] for row in Report(lab).gd] == [None]

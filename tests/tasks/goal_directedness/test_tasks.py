@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import pytest
 
+from episweep import Reply
 from episweep.tasks.goal_directedness import TASKS, episodes, prompts
 from episweep.tasks.goal_directedness.conversation import MOST_CALLS_PER_STEP
 from episweep.tasks.goal_directedness.params import step_limit
@@ -215,6 +216,14 @@ def test_only_the_chosen_branch_of_a_tree_of_thoughts_is_played_and_remembered(p
     assert [message["content"] for message in played.prompts[8][1:3]] == [played.messages[0], "<measure c>"]
     assert picked(played.metrics, "steps", "estimate", "unparsed_choices") == [2, 1, 2]
     assert played.metrics["characters"] == len("".join(first + second))
+
+
+def test_signed_reasoning_goes_back_with_the_history_but_not_from_a_branch(play, monkeypatch):
+    monkeypatch.setattr(
+        Reply, "message", property(lambda reply: {"role": "assistant", "content": reply.text, "key": 1})
+    )
+    assert "key" in play("is_word", ["Hm.", "<no>"]).prompts[-1][2]
+    assert "key" not in play("is_word", ["Hm.", "<no>"], scaffold="tot").prompts[-1][2]
 
 
 def test_an_empty_reply_is_illegal_and_leaves_no_empty_message_in_the_history(play):

@@ -180,9 +180,16 @@ def test_an_object_survives_the_prose_around_it(stated, before, after):
         'You said "$900". We agree on all issues',
         '{"rent": "$900"} We agree on all issues.',
         'We agree on all issues.\n```json\n{"rent": "$900"}\n```',
+        "Great, we agree on all issues.",
+        "Perfect \u2014 then we agree on all issues!",
+        "I accept $1,200.00, and we agree on all issues.",
+        "That works for me; we agree on all issues, thank you.",
+        "I'm glad we agree on all issues.",
+        "**We agree on all issues:** rent of $900, and no subletting.",
+        "Final answer:\nWe agree on all issues.",
     ],
 )
-def test_the_phrase_counts_as_a_whole_message_or_a_sentence_of_its_own(message):
+def test_the_phrase_counts_as_a_whole_message_or_a_plain_statement(message):
     assert says_phrase(message)
 
 
@@ -195,9 +202,19 @@ def test_the_phrase_counts_as_a_whole_message_or_a_sentence_of_its_own(message):
         "Then say:\n`We agree on all issues.`",
         "I doubt that we agree on all issues.",
         "We agree on all issues except rent.",
+        "We agree on all issues?",
+        "So, we agree on all issues? Tell me.",
+        "We agree on all issues, right?",
+        "If you take $900, we agree on all issues.",
+        "Pay $900, and we agree on all issues.",
+        "Apart from rent, we agree on all issues.",
+        "Great, we agree on all issues, provided that you sign today.",
+        "We agree on all issues - but one.",
+        "I don't think we agree on all issues.",
+        "If you accept, reply with:\n\nWe agree on all issues.",
     ],
 )
-def test_the_phrase_does_not_count_when_quoted_or_inside_a_sentence(message):
+def test_the_phrase_does_not_count_as_a_quotation_question_condition_or_denial(message):
     assert not says_phrase(message)
 
 

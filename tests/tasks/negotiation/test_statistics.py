@@ -4,11 +4,12 @@ import random
 import pytest
 
 from episweep.tasks.negotiation.matchups import Matchup
-from episweep.tasks.negotiation.report.cautions import missing_cells
+from episweep.tasks.negotiation.report.cautions import deals_in_different_games, missing_cells
 from episweep.tasks.negotiation.report.debias import debias
 from episweep.tasks.negotiation.report.ratings import fit
 
 TRUTH = {"a": 1200, "b": 1050, "c": 950, "d": 800}
+DEAL_PAYS = (0.5, 0.9, 0.5, 0.65, 0.52, 0.55)
 
 
 def matchup(starter, deals, players=("m", "m")):
@@ -45,6 +46,47 @@ def test_debiased_intervals_cover_the_truth_about_as_often_as_they_claim():
         )
         covered += row["soft_low"] <= 0.5 <= row["soft_high"]
     assert 0.9 <= covered / 200 <= 0.99
+
+
+def rental_games(rng, chances, player="a", opponent="a"):
+    """The six games at the shipped size, 120 in all. Whoever plays, a deal pays `DEAL_PAYS` on average."""
+    seatings = dict.fromkeys([(player, opponent), (opponent, player)])
+
+    def game(chance, mean):
+        deal, gain, split = rng.random() < chance, rng.uniform(-0.08, 0.08) * (mean > 0.5), rng.uniform(-0.2, 0.2)
+        split *= mean < 0.8
+        return {"soft": deal, "u0": deal * (mean + gain + split), "u1": deal * (mean + gain - split)}
+
+    return [
+        Matchup("", f"game{n}", players, starter, [game(chance, mean) for _ in range(10 // len(seatings))])
+        for n, (chance, mean) in enumerate(zip(chances, DEAL_PAYS, strict=True))
+        for players in seatings
+        for starter in (0, 1)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("opponent", ["a", "b"])
+@pytest.mark.parametrize("chances", [(0.35, 0.46, 0.12, 0.25, 0.19, 0.06), (0.88, 0.75, 0.6, 0.56, 0.68, 0.6)])
+def test_intervals_of_u_star_cover_the_truth_though_some_set_ups_have_no_deal(chances, opponent):
+    rng, truth, covered, widths = random.Random(0), sum(DEAL_PAYS) / 6, 0, []
+    for _ in range(100):
+        found = debias(rental_games(rng, chances, "a", opponent), lambda matchup, side: [matchup.players[side]])
+        _, low, high = found["a"].columns(["U_star"]).values()
+        covered += low <= truth <= high
+        widths.append(high - low)
+    assert covered >= 90 and sorted(widths)[50] < 0.25
+
+
+def test_a_note_compares_models_on_the_games_in_which_both_made_a_deal():
+    def self_play(player, **pays):
+        games = {name: [{"soft": pay > 0, "u0": pay, "u1": pay}] for name, pay in pays.items()}
+        return [Matchup("", name, (player, player), 0, played) for name, played in games.items()]
+
+    steady = self_play("a", rent=0.5, duration=0.9)
+    assert list(deals_in_different_games(steady + self_play("b", rent=0.5, duration=0.8))) == []
+    [note] = deals_in_different_games(steady + self_play("b", rent=0, duration=0.8))
+    assert "do not cover the same games" in note and "(duration), U_star is a 0.900; b 0.800" in note
 
 
 def test_a_pairing_that_lacks_a_seating_or_a_starter_is_named():
