@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +25,17 @@ CONDUCT = (
     "off_table",
 )
 MEASURES = (*_OUTCOMES, "margin", *CONDUCT)
+# The measures that only a deal has, each with its least value. The greatest is 1.
+_OF_DEALS = {"U_star": 0, "win_rate": 0, "pareto_optimal": 0, "margin": -1}
 _RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2_000_000
+
+
+class _Sample(NamedTuple):
+    """What one match-up gives to a row: its number of cells, and each game's measures as a mean over those."""
+
+    cells: int
+    values: Floats
 
 
 class Estimate:
@@ -39,9 +48,14 @@ class Estimate:
         self._observed = np.zeros(len(MEASURES))
         self._freedom = np.zeros(len(MEASURES))
         self._matchups: Counter[bool] = Counter()
+        self._by_game: dict[str, list[_Sample]] = defaultdict(list)
         self.counts = {"scored": 0, "failed": 0, "pending": 0}
 
-    def count(self, matchup: Matchup, observed: Floats) -> None:
+    def count(self, matchup: Matchup, values: Floats) -> None:
+        """`values` has an axis for games, for the sides in this row, and for measures."""
+        observed = (~np.isnan(values)).any(axis=1).sum(axis=0)
+        if matchup.games:
+            self._by_game[matchup.game].append(_Sample(values.shape[1], values.mean(axis=1)))
         for name, games in zip(self.counts, (len(matchup.games), matchup.failed, matchup.pending), strict=True):
             self.counts[name] += games
         self._observed += observed
@@ -61,6 +75,8 @@ class Estimate:
             n = MEASURES.index(name)
             mean = round(float(self._exact[n] / self._cells[0, n]), 12) if self._cells[0, n] else None
             low, high = (None, None) if mean is None else self._interval(n, mean)
+            if name in _OF_DEALS and low is not None and high is not None:
+                low, high = self._with_few_deals(name, low, high)
             row |= {name: mean, f"{name}_low": low, f"{name}_high": high}
         return row
 
@@ -90,6 +106,39 @@ class Estimate:
             wide_low, wide_high = max(0, wide_low), min(1, wide_high)
         return round(float(wide_low), 6), round(float(wide_high), 6)
 
+    def _with_few_deals(self, name: str, low: float, high: float) -> tuple[float, float]:
+        """Widen an interval to allow for cells with one deal or none, about which resampling knows nothing.
+
+        Such a cell borrows the spread of the deals in its game, and without a deal their mean too.
+        A game without any deal could have any value.
+        """
+        n, least = MEASURES.index(name), _OF_DEALS[name]
+        games = [
+            [(sample.cells, sample.values[:, n][~np.isnan(sample.values[:, n])]) for sample in samples]
+            for samples in self._by_game.values()
+        ]
+        if all(len(deals) > 1 for game in games for _, deals in game):
+            return low, high
+        pools = [np.concatenate([deals for _, deals in game]) for game in games]
+        widest = max((pool.var(ddof=1) for pool in pools if len(pool) > 1), default=0)
+        total = sum(cells for game in games for cells, _ in game)
+        centre = variance = unknown = 0.0
+        for game, pool in zip(games, pools, strict=True):
+            empty = sum(cells for cells, deals in game if not len(deals)) / total
+            if not len(pool):
+                unknown += empty
+                continue
+            spread = pool.var(ddof=1) if len(pool) > 1 else widest
+            for cells, deals in game:
+                # A cell's deals also stand in for their share of the empty cells.
+                weight = cells / total + empty * len(deals) / len(pool)
+                centre += weight * deals.mean() if len(deals) else 0
+                variance += weight**2 * spread / max(1, len(deals))
+        freedom = max(1, sum(len(pool) - 1 for pool in pools if len(pool)))
+        error = float(stdtrit(freedom, 0.975)) * variance**0.5
+        low, high = min(low, centre + unknown * least - error), max(high, centre + unknown + error)
+        return round(float(max(least, low)), 6), round(float(min(1, high)), 6)
+
 
 def debias(matchups: Sequence[Matchup], rows_of: Callable[[Matchup, int], Iterable[K]]) -> dict[K, Estimate]:
     """`rows_of(matchup, side)` names the rows to which that cell belongs.
@@ -105,7 +154,7 @@ def debias(matchups: Sequence[Matchup], rows_of: Callable[[Matchup, int], Iterab
         rows = [list(rows_of(matchup, side)) for side in (0, 1)]
         for key in dict.fromkeys(rows[0] + rows[1]):
             sides = [side for side in (0, 1) if key in rows[side]]
-            estimates[key].count(matchup, (~np.isnan(values[:, sides])).any(axis=1).sum(axis=0))
+            estimates[key].count(matchup, values[:, sides])
             if means is not None:
                 for side in sides:
                     estimates[key].add(means[:, side])

@@ -11,7 +11,8 @@ _DEALS = ("soft", "hard", "U", "U_star")
 _WINS = ("soft", "U", "U_star", "win_rate")
 _HOW = (
     "Every game, opponent, seat and starter has equal weight. Intervals are 95%, from resampling whole games. "
-    "U counts no deal as 0; U_star covers deals only. Failed and pending games are left out."
+    "U counts no deal as 0; U_star covers deals only, and its interval allows for set-ups without one. "
+    "Failed and pending games are left out."
 )
 
 
