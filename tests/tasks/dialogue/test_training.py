@@ -171,7 +171,9 @@ def test_a_trained_planner_guides_the_real_local_model(recipe, tmp_path, real_mo
     command("train", *recipe("encoder", "epochs=1 rounds=0"), f"out={tmp_path / 'run'}")
     settings = "task.planner=encoder", f"task.checkpoint={tmp_path}/run/artifacts/planner", "task.max_tokens=12"
     sizes = "task.limit=3", "task.max_turns=1", "task.critic_samples=1"
-    summary = episweep.run("task=tutoring", *settings, *sizes, *real_model, out=str(tmp_path / "real"))
+    # So small a model may ramble on to any limit as the critic, which would fail the episode.
+    critic = "roles.critic=scripted/coachable"
+    summary = episweep.run("task=tutoring", *settings, *sizes, critic, *real_model, out=str(tmp_path / "real"))
     assert (summary.scored, summary.failed) == (3, 0)
     turns = rows(tmp_path / "real", "FROM dialogue_turns JOIN calls USING (episode_id) WHERE agent = 'agent'")
     assert len(turns) == 3
