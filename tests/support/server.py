@@ -321,7 +321,8 @@ class Server:
         turn.said = request.reply = "" if turn.mute else said
         # The same reply to the same prompt has the same ids, so that a run can be compared with another.
         turn.serial = hashlib.sha256(repr((usage.input, wire.blocks(body)[-1:], said)).encode()).hexdigest()[:12]
-        turn.thought = request.thought = f"Private thought {turn.serial}." if usage.thinking else ""
+        family = request.model.family if wire is server_chat else wire.FAMILIES[0]
+        turn.thought = request.thought = f"Private {family} thought {turn.serial}." if usage.thinking else ""
         turn.failed, turn.style = request.spoiled == "finish-reason", settings.thoughts
         turn.tier = "default" if batch and wire is not server_anthropic else tier
         turn.usd = request.usd if settings.reports_cost else None

@@ -253,7 +253,10 @@ def _check_tool_results(turns):
 
 
 def _check_tool_loop(turns, budgeted):
-    """A model that chooses when to think may have called a tool without it, so only its own thoughts are missed."""
+    """Anthropic once refused so, and now silently answers without thinking, which a test would not notice.
+
+    A model that chooses when to think may have called a tool without a thought, so only those that it had are missed.
+    """
     for place, role, content in reversed(turns):
         if role == "user" and content[0]["type"] != "tool_result":
             return

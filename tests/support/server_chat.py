@@ -1,5 +1,6 @@
 """The test server's Chat Completions, as OpenAI, Azure, DeepSeek, OpenRouter and local servers speak it."""
 
+import re
 import time
 
 from support import server_openai as openai
@@ -163,6 +164,9 @@ def _check_thoughts(request):
     maker = model.name.partition("/")[0]
     asked_at = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=-1)
     for place, message in enumerate(messages):
+        thinker = re.match(r"Private (\w+) thought", message.get("reasoning_content") or message.get("reasoning") or "")
+        if thinker and thinker[1] != model.family:
+            raise Refused(f"messages[{place}] holds another provider's reasoning.", "messages")
         details = [detail for detail in message.get("reasoning_details") or () if "data" in detail]
         if not all(is_sealed(maker, detail["data"]) for detail in details):
             raise _upstream("Corrupted thought signature.")

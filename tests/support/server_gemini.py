@@ -135,7 +135,7 @@ def check(request, style):
     if "systemInstruction" in body:
         _check_content(body["systemInstruction"], "system_instruction")
     for place, content in enumerate(contents):
-        _check_content(content, f"contents[{place}]")
+        _check_content(content, f"contents[{place}]", place and contents[place - 1].get("role") == "model")
         if content.get("role", "user") not in ("user", "model"):
             raise Refused("Please use a valid role: user, model.")
     if contents[-1].get("role") == "model" and model.lacks("sampling_params"):  # both changed with 3.6 Flash
@@ -150,6 +150,7 @@ def _signs(model, thinks):
 
 
 def _check_config(config, model):
+    """Stricter than Google, which ignores sampling on models that lack it. The wording of that refusal is ours."""
     for name in ("temperature", "topP", "topK"):
         if (
             model.lacks("sampling_params")
@@ -180,7 +181,7 @@ def _check_config(config, model):
         raise Refused("Budget 0 is invalid. This model only works in thinking mode.")
 
 
-def _check_content(content, where):
+def _check_content(content, where, goes_on=False):
     if not (parts := _many(_only(content, "role parts", where).get("parts"))):
         raise Refused(f"* GenerateContentRequest.{where}.parts: contents.parts must not be empty.\n")
     for place, given in enumerate(parts):
@@ -189,7 +190,9 @@ def _check_content(content, where):
         signed = part.get("thoughtSignature")
         if signed and signed not in _SKIPS and not is_sealed("gemini", signed):
             raise Refused("Corrupted thought signature.")
-        if not (signed or any(part.get(kind) for kind in _DATA)):
+        # Google's own client sends back the empty part that closes a stream.
+        closes_a_stream = content.get("role") == "model" and part.get("text") == "" and (signed or place or goes_on)
+        if not (closes_a_stream or any(part.get(kind) for kind in _DATA)):
             raise Refused("Unable to submit request because it must have a text parameter.")
         for kind in part.keys() & _DATA.keys() - {"text"}:
             data = _only(part[kind], _DATA[kind], f"{inside}.{kind}")
