@@ -2,8 +2,8 @@
 
     python benchmarks/server.py [--latency SECONDS]
 
-It prints its address, and ends when its standard input closes. It answers OpenAI's chat completions and Anthropic's
-messages with 60 fresh words, and `GET /ledger` with its totals. A token is four bytes.
+It prints its address, and ends when its standard input closes. It answers Chat Completions, Responses, Anthropic's
+Messages and Gemini with 60 fresh words, and `GET /ledger` with its totals. A token is four bytes.
 """
 
 import argparse
@@ -34,6 +34,22 @@ _ANTHROPIC = (
     b'"content":[{"type":"text","text":"%(text)b"}],"stop_reason":"end_turn","stop_sequence":null,'
     b'"usage":{"input_tokens":%(input)d,"output_tokens":%(output)d}}'
 )
+_RESPONSES = (
+    b'{"id":"resp_%(serial)d","object":"response","created_at":1,"model":"m-0001","status":"completed","output":['
+    b'{"id":"msg_%(serial)d","type":"message","role":"assistant","status":"completed",'
+    b'"content":[{"type":"output_text","text":"%(text)b","annotations":[]}]}],'
+    b'"parallel_tool_calls":true,"tool_choice":"auto","tools":[],'
+    b'"usage":{"input_tokens":%(input)d,"input_tokens_details":{"cached_tokens":0,"cache_write_tokens":0},'
+    b'"output_tokens":%(output)d,"output_tokens_details":{"reasoning_tokens":0},"total_tokens":%(total)d}}'
+)
+_GEMINI = (
+    b'{"candidates":[{"content":{"role":"model","parts":[{"text":"%(text)b"}]},"finishReason":"STOP","index":0}],'
+    b'"usageMetadata":{"promptTokenCount":%(input)d,"candidatesTokenCount":%(output)d,"totalTokenCount":%(total)d},'
+    b'"modelVersion":"m-0001","responseId":"%(serial)d"}'
+)
+# By how the path starts. Any other gets Chat Completions.
+_SHAPES = {b"messages": _ANTHROPIC, b"responses": _RESPONSES, b"models": _GEMINI}
+_ROUTE = re.compile(rb"POST /v1(?:beta)?/([a-z]+)|")
 
 
 def fresh_reply() -> str:
@@ -68,7 +84,7 @@ class Connection(asyncio.Protocol):
         if head.startswith(b"GET /ledger"):
             self._write(json.dumps(asdict(self._ledger)).encode())
         else:
-            self._serve(_ANTHROPIC if head.startswith(b"POST /v1/messages") else _OPENAI, len(body))
+            self._serve(_SHAPES.get(_ROUTE.match(head)[1], _OPENAI), len(body))
 
     def _serve(self, shape: bytes, size: int) -> None:
         ledger = self._ledger

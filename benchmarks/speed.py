@@ -23,7 +23,7 @@ TURNS, CONCURRENCY = 20, 200
 
 @dataclass(frozen=True)
 class Runner:
-    """A peer is a `script`. Any other runner is Episweep, with these `overrides`."""
+    """A peer is a `script`. Any other runner is Episweep on Chat Completions, unless `overrides` say otherwise."""
 
     label: str
     script: str | None = None
@@ -35,7 +35,14 @@ RUNNERS = {
     "bare": Runner("bare aiohttp loop", "with_aiohttp.py"),
     "episweep": Runner("Episweep"),
     "ray": Runner("Episweep on Ray", overrides=("engine=ray",)),
-    "route": Runner("Episweep through LiteLLM", overrides=("model=anthropic/claude-haiku-4-5",), is_slow=True),
+    "responses": Runner("Episweep on Responses", overrides=("model=openai/responses/m",)),
+    "anthropic": Runner("Episweep on Anthropic", overrides=("model=anthropic/m",)),
+    "gemini": Runner("Episweep on Gemini", overrides=("model=gemini/m",)),
+    "route": Runner(
+        "Episweep through LiteLLM",
+        overrides=("model=anthropic/claude-haiku-4-5", "api.transport=litellm"),
+        is_slow=True,
+    ),
     "litellm": Runner("LiteLLM script", "with_litellm.py", is_slow=True),
     "inspect": Runner("Inspect AI", "with_inspect.py", is_slow=True),
 }
@@ -66,6 +73,9 @@ TARGETS = [
     ("CPU per call, whole process", "ms_in_all", "episweep", "bare", ("at most", 2)),
     ("CPU per call, start-up aside", "ms", "inspect", "episweep", ("at least", 25)),
     ("CPU per call, start-up aside", "ms", "ray", "episweep", ("at most", 2)),
+    ("CPU per call, start-up aside", "ms", "responses", "episweep", ("at most", 1.5)),
+    ("CPU per call, start-up aside", "ms", "anthropic", "episweep", ("at most", 1.5)),
+    ("CPU per call, start-up aside", "ms", "gemini", "episweep", ("at most", 1.5)),
     ("CPU per call, start-up aside", "ms", "route", "litellm", ("at most", 1.15)),
     ("Start to first call", "first_call", "episweep", "inspect", ("at most", 1 / 3)),
 ]
