@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import chdir, closing
+from contextlib import AbstractContextManager, chdir, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -89,7 +89,9 @@ class Session:
             project.configure(given := typed.merged(self._given, chosen.operational(named)))
             self._given = given
             expansion = Expansion(project, chosen)
-            project.check_code()
+        else:
+            project.look_again()
+        project.check_code()
         cells = expansion.cells()
         for warning in expansion.warnings:
             project.warnings.add(warning)
@@ -101,7 +103,8 @@ class Session:
         """Play exactly these episodes. Those that have ended are read back."""
         cells, ids = self._cells(trials)
         self._project.adopt(cells)
-        summary = self._runner.play(cells, self._config(self._layers))[0]
+        with _watching_state(self._runner):
+            summary = self._runner.play(cells, self._config(self._layers))[0]
         if summary.stopped:
             raise Stopped(summary.stopped, summary.exit_code)
         return self._read_back(ids)
@@ -195,12 +198,13 @@ def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, l
     """Replay recorded replies through today's task code. Gives how many episodes it scored, and those that it left."""
     with _reopened(folder, settings, keywords) as runner:
         project = runner.project
-        summary, batch = runner.play(list(project.plan.cells.values()), _operation(runner), offline=True)
+        with _watching_state(runner):
+            summary, batch = runner.play(list(project.plan.cells.values()), _operation(runner), offline=True)
         if summary.stopped:
             raise Stopped(summary.stopped, summary.exit_code)
         if not batch.mismatched:
             # Every stored result is now what this code gives, so further episodes can join them.
-            project.kept.sources |= project.sources
+            project.keep_sources()
             runner.save()
         return batch.ended - len(batch.mismatched), batch.mismatched
 
@@ -216,11 +220,22 @@ def resume_command(folder: Folder) -> tuple[list[str], chdir[str]] | None:
 
 def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summary:
     precision = runner.project.operation.precision
-    if not (cells and precision.metric and precision.half_width):
-        return runner.play(cells, config)[0]
-    from episweep.rounds import play
+    with _watching_state(runner):
+        if not (cells and precision.metric and precision.half_width):
+            return runner.play(cells, config)[0]
+        from episweep.rounds import play
 
-    return play(runner, cells, config)
+        return play(runner, cells, config)
+
+
+def _watching_state(runner: Runner) -> AbstractContextManager[None]:
+    def save() -> None:
+        # A full disk has been reported by the run itself.
+        with suppress(Stopped):
+            if is_run(runner.folder):
+                runner.save()
+
+    return runner.project.watching_state(save)
 
 
 def _reopened(folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any]) -> Runner:

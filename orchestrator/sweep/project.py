@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,16 @@ from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
 from episweep.storage import seeds
 from episweep.storage.folder import SUPERSEDED, Cell, Plan
-from episweep.sweep import sources, typed
+from episweep.sweep import reach, sources, typed
 from episweep.sweep.blobs import Blobs, fingerprint
 from episweep.sweep.cells import Cases, CellMaker, Player, recipe_of
 from episweep.sweep.schema import Api, Operation
 from episweep.sweep.sources import Source
 from episweep.terminal import say
 from episweep.warning import Warnings
+
+# What tasks have changed by themselves in this process. A cache that is full by now would not show in a further run.
+_state: set[str] = set()
 
 
 class Kept(Struct):
@@ -99,16 +103,42 @@ class Project:
         """Refuse to mix results of edited code with earlier ones, unless the user says so."""
         for name, source in self.sources.items():
             old = self.kept.sources.get(name, source)
+            source.state = sorted({*old.state, *source.state, *(_state & source.reach.keys())})
             if self.operation.accept_changes:
                 self.kept.accepted[name] = time.time()
-            elif old.version >= source.version and _code(old) != _code(source):
-                edited = sorted(file for file, digest in source.code.items() if digest not in old.code.values())
+            elif old.version >= source.version and (edited := _edits(old, source)):
                 raise ConfigError(
-                    f"The task '{name}' was edited since this run began ({', '.join(edited) or 'its imports'}). "
+                    f"The task '{name}' was edited since this run began ({', '.join(edited)}). "
                     "If prompts or rules changed, raise its version, as in @task(version=2), or use a new `out`. "
                     "If only scoring did, use `episweep rescore`. To go on regardless, add accept_changes=true."
                 )
-        self.kept.sources |= self.sources
+        self.keep_sources()
+
+    def keep_sources(self) -> None:
+        """Take the tasks' present code as the run's own."""
+        for name, source in self.sources.items():
+            old = self.kept.sources.get(name, source)
+            # A task that is loaded from its file says nothing about what its script had set in memory.
+            is_same = not source.reach and _code(old) == _code(source)
+            self.kept.sources[name] = msgspec.structs.replace(source, reach=old.reach) if is_same else source
+
+    def look_again(self) -> None:
+        """Hash anew what the tasks that were handed over as functions can reach. Their script may have changed it."""
+        for name in [name for name, source in self.sources.items() if source.reach]:
+            self.sources[name] = msgspec.structs.replace(self.sources[name], reach=reach.hashes_of(self.tasks[name]))
+
+    @contextmanager
+    def watching_state(self, save: Callable[[], object]) -> Iterator[None]:
+        """What changes while episodes are played is the task's own state, and no edit. `save` stores a new finding."""
+        before = {name: reach.hashes_of(self.tasks[name]) for name, source in self.sources.items() if source.reach}
+        try:
+            yield
+        finally:
+            for name, hashes in before.items():
+                _state.update(changed := reach.differences(hashes, reach.hashes_of(self.tasks[name])))
+                if (source := self.kept.sources.get(name)) and not changed <= set(source.state):
+                    source.state = sorted({*source.state, *changed})
+                    save()
 
     def name_twins(self, players: Mapping[str, Player]) -> None:
         """Two entries of `models` that differ only in `api` are two models: one name on two servers, say."""
@@ -204,6 +234,15 @@ def _check_together(operation: Operation, given: Mapping[str, Any]) -> None:
     precision, named = operation.precision, given.get("precision", {})
     if any(named.values()) and not (precision.metric and precision.half_width):
         raise ConfigError("To stop at a precision, give both keys: precision.metric=won precision.half_width=0.05")
+
+
+def _edits(old: Source, new: Source) -> list[str]:
+    """The files, or else the functions and variables, that differ."""
+    changed = {reach.shown(name) for name in reach.differences(old.reach, new.reach) - set(new.state)}
+    if _code(old) == _code(new):
+        return sorted(changed)
+    files = [file or new.name for file, digest in new.code.items() if digest not in old.code.values()]
+    return sorted(files) or ["its imports"]
 
 
 def _code(source: Source) -> tuple[str | None, list[str]]:

@@ -15,6 +15,7 @@ from msgspec import Struct
 from episweep import catalog
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
+from episweep.sweep import imports, reach
 from episweep.sweep.blobs import Blobs, Listing, fingerprint
 
 _MAX_MODULES = 2000
@@ -23,7 +24,11 @@ given: dict[str, Task[Any]] = {}
 
 
 class Source(Struct):
-    """Where a task comes from. One that is neither built in nor in a file exists only in the user's process."""
+    """Where a task comes from. One that is neither built in nor in a file exists only in the user's process.
+
+    For a task that was handed over as a function, `reach` has the hashes of all that it can reach in memory.
+    `state` names those that it has been seen to change by itself, such as a counter or a cache.
+    """
 
     name: str
     version: int
@@ -33,12 +38,16 @@ class Source(Struct):
     attribute: str | None = None
     code: Listing = {}
     has_report: bool = False
+    reach: dict[str, str] = {}
+    state: list[str] = []
 
 
 def find(reference: Any, home: Path | None, blobs: Blobs) -> tuple[Task[Any], Source]:
     """`reference` is a built-in name, `path/to/file.py[:function]` or a task. A path may start at `home`."""
     if isinstance(reference, Task):
-        return reference, _describe_object(reference, blobs)
+        source = _describe_object(reference, blobs)
+        source.reach = {} if source.builtin else reach.hashes_of(reference)
+        return reference, source
     if not isinstance(reference, str | Path):
         raise ConfigError("task must be a built-in name, a path/to/file.py or a function decorated with @task.")
     file, suffix, attribute = str(reference).rpartition(".py")
@@ -56,10 +65,10 @@ def find(reference: Any, home: Path | None, blobs: Blobs) -> tuple[Task[Any], So
 
 
 def load_file(path: Path, attribute: str | None) -> tuple[Task[Any], str]:
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
+    """Run a task file as it is now. Gives the task, and its name in the file."""
     module = types.ModuleType(f"episweep_task_{fingerprint(str(path))}")
     module.__file__ = str(path)
+    vars(module)["__builtins__"] = imports.builtins_for(path.parent, _importable(path))
     sys.modules[module.__name__] = module
     try:
         # Python's bytecode cache would miss an edit made within the same second.
@@ -100,15 +109,32 @@ def _describe_object(task: Task[Any], blobs: Blobs) -> Source:
 
 
 def _describe_file(task: Task[Any], root: Path, path: Path, attribute: str, blobs: Blobs) -> Source:
-    found, pending = {}, [path]
-    while pending:
-        if (name := str((file := pending.pop()).relative_to(root))) not in found:
-            found[name] = blobs.add(content := file.read_bytes())
-            pending += _imported(content, root)
-        if len(found) > _MAX_MODULES:
-            raise ConfigError(f"{path} imports over {_MAX_MODULES:,} files beside it. Install them as a package.")
+    found = {str(file.relative_to(root)): blobs.add(content) for file, content in _code_of(path).items()}
     code, shows = dict(sorted(found.items())), _has_report(task)
     return Source(task.name, task.version, None, str(root), path.name, attribute, code, shows)
+
+
+def _code_of(path: Path) -> dict[Path, bytes]:
+    """A task file, and the files beside it that it imports, directly or through each other."""
+    found, pending = {}, [path]
+    while pending:
+        if (file := pending.pop()) not in found:
+            found[file] = file.read_bytes()
+            pending += _imported(found[file], path.parent)
+        if len(found) > _MAX_MODULES:
+            raise ConfigError(f"{path} imports over {_MAX_MODULES:,} files beside it. Install them as a package.")
+    return found
+
+
+def _importable(path: Path) -> dict[Path, bytes]:
+    """The files that a task's imports may lead to. Code that imports by a computed name may lead to any."""
+    root, found = path.parent, _code_of(path)
+    if any(b"import_module(" in content or b"__import__(" in content for content in found.values()):
+        names = [file.stem for file in root.glob("*.py")] + [file.parent.name for file in root.glob("*/__init__.py")]
+        found |= {file: file.read_bytes() for name in names for file in imports.files_of(root, name)}
+    if not any(path in _imported(content, root) for content in found.values()):
+        del found[path]
+    return found
 
 
 def _has_report(task: Task[Any]) -> bool:
@@ -123,5 +149,4 @@ def _imported(content: bytes, root: Path) -> Iterator[Path]:
             if isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 names = [node.module]
             for top in {name.partition(".")[0] for name in names} - {"episweep"}:
-                yield from root.glob(f"{top}.py")
-                yield from (root / top).rglob("*.py")
+                yield from imports.files_of(root, top)
