@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from episweep.storage import folder as files
 from episweep.storage import parquet
-from episweep.storage.fold import Rows
+from episweep.storage.fold import Rows, stored_schemas
 from episweep.storage.folder import Cell, Manifest
 from episweep.storage.journal import Journal, Segment
 from episweep.storage.records import Ended, Noted
@@ -30,7 +30,7 @@ LEDGERS = ("calls", "steps")
 def catch_up(folder: Path, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
     """Compact if there is anything to, and leave no file but the manifest's and the later journals."""
     sweep_up(folder, manifest := files.read_manifest(folder))
-    if files.journals(folder, manifest) or not manifest.files:
+    if files.journals(folder, manifest) or not manifest.files or manifest.format < files.FORMAT:
         try:
             compact(folder, manifest, before, cells, everything)
         finally:
@@ -73,8 +73,10 @@ class _Compaction:
 
     def fold(self, segments: Sequence[Segment], cells: Mapping[str, Cell], everything: bool) -> None:
         manifest = self.manifest
-        for table, empty in Rows().tables(cells, manifest.fields).items():
-            self._written |= dict.fromkeys(manifest.files.get(table, ()), empty.schema)
+        for table, schema in stored_schemas(manifest, cells).items():
+            self._written |= dict.fromkeys(manifest.files.get(table, ()), schema)
+        # Files with an older schema are written anew below, so this also migrates a run.
+        manifest.format = files.FORMAT
         earlier = set(self._written)
         manifest.serial += 1
         carried = f"journal/{manifest.serial:08}.carry"

@@ -11,7 +11,7 @@ from episweep.storage.records import Asked
 
 
 class Docket(Struct):
-    """`base_url` and `key_env` are the settings it was submitted under. Without a `batch_id` it may not exist."""
+    """`base_url` and the `_env` fields are what it was submitted under. Without a `batch_id` it may not exist."""
 
     name: str
     model: str
@@ -23,6 +23,7 @@ class Docket(Struct):
     reserved_usd: float = 0.0
     round: int = 0  # how many calls its least advanced episode has asked for
     batch_id: str | None = None
+    header_env: dict[str, str] = {}
 
 
 class Entry(Struct, array_like=True):

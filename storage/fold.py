@@ -10,10 +10,12 @@ import pyarrow.compute as pc
 from msgspec.structs import astuple
 
 from episweep.storage import shapes
-from episweep.storage.folder import Cell, Field, StoreError
+from episweep.storage.folder import Cell, Field, Manifest, StoreError
 from episweep.storage.records import Answered, Asked, Began, Ended, Noted, Record, Sent, Stepped, Tally, Text
 
 _TEXT, _COUNT, _REAL, TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us")
+# They are stored last, so that the columns of format 1 keep their places.
+FORMAT_2_COLUMNS = ("logprobs", "signed_reasoning")
 _CALLS = {
     "episode_id": _TEXT,
     "number": _COUNT,
@@ -26,7 +28,9 @@ _CALLS = {
     "http_status": _COUNT,
     **dict.fromkeys(["reply", "reasoning", "tool_calls", "finish_reason", "served_model", "fingerprint"], _TEXT),
     **{f"{kind}_tokens": _COUNT for kind in ("input", "output", "cache_read", "cache_write", "reasoning")},
-    **dict.fromkeys(["cost_usd", "cache_saved_usd", "latency_s", "reserved_usd"], _REAL),
+    **dict.fromkeys(["cost_usd", "cache_saved_usd", "latency_s"], _REAL),
+    **dict.fromkeys(FORMAT_2_COLUMNS, _TEXT),
+    "reserved_usd": _REAL,
     "started_at": TIME,
     "base_url": _TEXT,
     "batch_id": _TEXT,
@@ -65,6 +69,14 @@ def describe(cells: Sequence[Cell], fields: dict[str, list[Field]]) -> dict[str,
         "roles": pa.array([list(cell.roles.items()) for cell in cells], pa.map_(_TEXT, _TEXT)),
         "params": shapes.struct([cell.params for cell in cells], fields.setdefault("episodes.params", [])),
     }
+
+
+def stored_schemas(manifest: Manifest, cells: Mapping[str, Cell]) -> dict[str, pa.Schema]:
+    """The schema of each table's files. Call it before any rows widen the manifest's fields."""
+    tables = Rows().tables(cells, manifest.fields)
+    if manifest.format == 1:
+        tables["calls"] = tables["calls"].drop_columns(list(FORMAT_2_COLUMNS))
+    return {name: table.schema for name, table in tables.items()}
 
 
 class Rows:
@@ -144,6 +156,8 @@ class Rows:
         used = pa.array(self._cells, _TEXT).dictionary_encode()
         described = describe([cells[id] for id in used.dictionary.to_pylist()], fields)
         episodes = typed(self._episodes, _EPISODES)
+        calls = typed(self._calls, _CALLS) | {"messages": self._messages()}
+        calls |= {name: calls.pop(name) for name in FORMAT_2_COLUMNS}
         tables = {
             "episodes": {
                 "episode_id": episodes.pop("episode_id"),
@@ -151,7 +165,7 @@ class Rows:
                 "metrics": shapes.struct(self._metrics, fields.setdefault("episodes.metrics", [])),
                 **episodes,
             },
-            "calls": {**typed(self._calls, _CALLS), "messages": self._messages()},
+            "calls": calls,
             "steps": typed(self._steps, _STEPS),
         }
         for name in [*(name for name in fields if "." not in name), *self._own]:

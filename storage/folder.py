@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from episweep.storage.seeds import Seeds
 
-FORMAT = 1
+FORMAT = 2
 SETUP_LENGTH = 12
 # Matches only the names that the store gives, since users and other tools leave files beside them.
 SERIAL = "[0-9]" * 8
@@ -128,8 +128,8 @@ def runs_in(folder: Path) -> list[Path]:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    if (version := read(folder / "manifest.json", dict).get("format")) != FORMAT:
-        raise StoreError(f"{folder} has format {version}, and this Episweep reads format {FORMAT}. Upgrade Episweep.")
+    if (version := read(folder / "manifest.json", dict).get("format")) not in range(1, FORMAT + 1):
+        raise StoreError(f"{folder} has format {version}, and this Episweep reads up to {FORMAT}. Upgrade Episweep.")
     return read(folder / "manifest.json", Manifest)
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from episweep.storage.shapes import widen
 
 _SHARED_TEXT = ["messages.list.element.role", "messages.list.element.content"]
-_FRESH_TEXT = {"reply", "reasoning", "messages_json", "messages", "request_key"}
+_FRESH_TEXT = {"reply", "reasoning", "messages_json", "messages", "request_key", "logprobs", "signed_reasoning"}
 
 
 def write(target: Path | BinaryIO, schema: pa.Schema, parts: Iterable[pa.Table]) -> None:

@@ -48,6 +48,7 @@ class Asked(Struct, array_like=True, gc=False, tag=2):
     """A request that waits for admission.
 
     Each message is journalled once a play: `fresh` extends the play's list of messages, and `prompt` points into it.
+    The coordinator fits `sampling` to the model. If it fits it anew for a retry, the record comes again.
     """
 
     episode: str
@@ -61,7 +62,11 @@ class Asked(Struct, array_like=True, gc=False, tag=2):
     sampling: str
     size: int  # bytes of the whole request
     max_tokens: int | None
-    rich: bool  # whether a message holds more than a role and text
+    rich: bool  # whether a message holds more than a role, text and signed reasoning
+    images: int = 0
+    has_documents: bool = False  # files, sound or video, whose tokens do not follow from their bytes
+    defaults: tuple[str, ...] = ()  # the keys of `sampling` that are only the task's defaults
+    visible_limit: int | None = None  # the task's default output limit, if `max_tokens` comes from that
 
 
 class Sent(Struct, array_like=True, gc=False, tag=3):
@@ -98,6 +103,8 @@ class Answered(Struct, array_like=True, gc=False, tag=4):
     cost_usd: float | None = None
     cache_saved_usd: float | None = None
     latency_s: float | None = None
+    logprobs: str | None = None
+    signed_reasoning: str | None = None
 
 
 class Stepped(Struct, array_like=True, gc=False, tag=5):

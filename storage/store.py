@@ -51,7 +51,7 @@ class Store:
             self._ballast = folder / "journal" / "ballast"
             self._ballast.unlink(missing_ok=True)
             self._fresh = not manifest.files and not numbers
-            if not self._fresh:
+            if not self._fresh or manifest.format < files.FORMAT:
                 self.settle()
         except BaseException:
             self._release()

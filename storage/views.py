@@ -14,7 +14,7 @@ import pyarrow as pa
 from episweep.storage import folder as files
 from episweep.storage import overview, parquet
 from episweep.storage.compact import LEDGERS
-from episweep.storage.fold import Rows
+from episweep.storage.fold import Rows, stored_schemas
 from episweep.storage.folder import StoreError
 from episweep.storage.journal import Segment
 from episweep.storage.regroup import by_episode
@@ -103,7 +103,7 @@ class _Snapshot:
 
     def queries(self) -> dict[str, str]:
         cells, fields = self._plan.cells, self._manifest.fields
-        before = Rows().tables(cells, fields)
+        before = stored_schemas(self._manifest, cells)
         recent: dict[str, list[tuple[str, pa.Schema]]] = defaultdict(list)
         replaced: dict[str, set[str]] = defaultdict(set)
         for groups in by_episode(self._segments):
@@ -124,7 +124,7 @@ class _Snapshot:
                 stored = _scan(self._stored[table])
                 if gone := table not in LEDGERS and replaced["*"] | replaced[table]:
                     stored += f" WHERE episode_id NOT IN ({self._spill(pa.table({'id': list(gone)}))})"
-                sources = [(stored, before[table].schema), *sources]
+                sources = [(stored, before[table]), *sources]
             queries[table] = " UNION ALL ".join(_widened(source, old, empty.schema) for source, old in sources)
         queries["cell_episodes"] = queries["episodes"]
         if len({cell.setup for cell in cells.values()}) < len(cells):

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from episweep.engine.routes import Route
 from episweep.engine.state import Call
 from episweep.providers import endpoints
+from episweep.providers.codecs.parts import without_signed
 from episweep.providers.wire import FINAL, HALTING, TEMPORARY, UNSERVED, Answer, BatchError, Results
 from episweep.storage import dockets
 from episweep.storage.dockets import Docket, Entry
@@ -72,6 +73,7 @@ class Trip:
         self._coordinator, self._route, self._folder = coordinator, desk.route, coordinator.store.folder
         api = self._route.api
         self._docket = Docket(os.urandom(12).hex(), self._route.name, self._route.id, api.base_url, api.key_env)
+        self._docket.header_env = api.header_env
         self._entries: list[Entry] = []
         self._places: dict[Call, int] = {}
         self._flying = 0
@@ -93,10 +95,12 @@ class Trip:
 
         route, docket, endpoint = self._route, self._docket, self._route.endpoint
         if not endpoint or (docket.base_url, docket.key_env) != (route.api.base_url, route.api.key_env):
-            endpoint = endpoints.endpoint(docket.model_id, base_url=docket.base_url, key_env=docket.key_env)
+            endpoint = endpoints.endpoint(
+                docket.model_id, base_url=docket.base_url, key_env=docket.key_env, header_env=docket.header_env
+            )
         is_local = endpoints.host(endpoint) in ("127.0.0.1", "localhost", "::1")
         self._listed_within = _LISTED_LOCALLY_WITHIN if is_local else _LISTED_WITHIN
-        self._client = await open_batches(endpoint)
+        self._client = open_batches(endpoint)
         try:
             await self._travel()
         except _Left:
@@ -142,7 +146,9 @@ class Trip:
             asked = replace(call.asked, fresh=texts, prompt=list(range(len(texts))))
             entry = Entry(f"{docket.name}-{place}", asked, call.bound)
             messages = [msgspec.json.decode(raw) if raw else {"role": r, "content": c} for r, c, raw in texts]
-            line = await client.line(entry.custom_id, messages, msgspec.json.decode(asked.sampling))
+            sent = without_signed(messages) if call.is_unsigned else messages
+            if (line := client.line(entry.custom_id, sent, msgspec.json.decode(asked.sampling))) is None:
+                continue
             if isinstance(line, Answer):
                 coordinator.abort(call.play, "bad_request", line.error)
             elif ((size := size + len(line) + 1) > client.most_bytes and written) or coordinator.is_stopping:
@@ -300,6 +306,7 @@ class Trip:
         # Nothing here awaits, so the whole batch goes into one frame of the journal, which counts whole or not at all.
         for entry, call in zip(self._entries, self._land(), strict=True):
             asked, answer = entry.asked, results.answers.get(entry.custom_id, results.otherwise)
+            answer = coordinator.calls.review(asked, self._route, answer)
             sent = Sent(asked.episode, asked.serial, docket.at, base_url, entry.reserved_usd, docket.batch_id)
             coordinator.purse.reserve(entry.reserved_usd or 0.0)
             coordinator.calls.in_flight += 1

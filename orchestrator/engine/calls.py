@@ -8,10 +8,12 @@ import time
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
+from episweep.engine.forbidden import Forbidden
 from episweep.engine.routes import Pool, Route
 from episweep.engine.state import Call, Play
-from episweep.providers.wire import FINAL, HALTING, LOST, REJECTED, Answer
+from episweep.providers.wire import FINAL, HALTING, LOST, REFIT, REJECTED, SIGNATURE, Answer
 from episweep.storage.records import Answered, Asked, Sent
 from episweep.worker.protocol import Recorded
 
@@ -21,10 +23,13 @@ if TYPE_CHECKING:
 _LONGEST_BACKOFF = 20.0
 # A provider that asks for a longer wait, or refuses everything for as long, has run out for today.
 _LONGEST_WAIT = 1800.0
+# A call that went silent has probably been billed, and is likely to take as long again.
+_RETRIES_AFTER_SILENCE = 2
 _REMEDIES = {
     "credit": "has no credit left. Add some",
     "key": "does not accept the key. Check it, and api.key_env",
     "model": "is unknown to its provider. Check its name and api.base_url",
+    "package": "needs a package that is not installed. Install it",
     "daily_quota": "has used up a long-term quota. Wait for that to renew",
     "outage": "does not answer. Check the server and api.base_url",
 }
@@ -36,15 +41,15 @@ class Calls:
         self.waiting: dict[Pool, None] = {}
         self.short_of_money = False
         self._coordinator, self._purse = coordinator, coordinator.purse
+        self.forbidden = Forbidden(coordinator)
         self._resting: list[tuple[float, int, Call]] = []
         self._tickets = itertools.count()
 
     def ask(self, play: Play, asked: Asked) -> None:
         coordinator, track = self._coordinator, play.job.track
         route = track.routes[asked.model]
-        call = Call(asked, play, route, route.bound(asked, route.is_batched))
+        self._fit(call := Call(asked, play, route, asked.sampling))
         play.calls[asked.serial] = play.link.calls[asked.serial] = call
-        coordinator.records.append(asked)
         play.asks += 1
         if play.texts is not None:
             play.texts += asked.fresh
@@ -55,12 +60,27 @@ class Calls:
         elif play.asks > track.max_calls:
             coordinator.abort(play, "call_limit", f"More than {track.max_calls:,} calls. If meant, raise max_calls.")
         elif call.bound is None and self._purse.cap < math.inf:
-            coordinator.abort(
-                play, "bad_request", "Under budget.usd every call needs max_tokens, and this one has none."
-            )
+            obstacle = route.obstacle(route.terms(asked.sampling), asked.has_documents)
+            no_limit = "Under budget.usd every call needs an output limit. Set sampling.max_tokens."
+            coordinator.abort(play, "bad_request", obstacle or no_limit)
         else:
             track.lane.first_bound = track.lane.first_bound or call.bound or 0.0
             self.queue(call)
+
+    def _fit(self, call: Call) -> None:
+        """Fit the task's defaults to the model, and journal the request as it will be sent."""
+        asked, route = call.asked, call.route
+        fitted = route.fitter.fit(call.wanted, asked.defaults)
+        asked.sampling, asked.max_tokens, asked.visible_limit = (
+            fitted.sampling,
+            fitted.terms.max_tokens,
+            fitted.visible_limit,
+        )
+        call.bound = route.bound(asked, route.is_batched)
+        self._coordinator.records.append(asked)
+        if fitted is not route.last_fitted:
+            route.last_fitted = fitted
+            self._coordinator.notices.fitted(route, fitted)
 
     def queue(self, call: Call) -> None:
         if call.route.halted or self._coordinator.is_stopping:
@@ -113,7 +133,9 @@ class Calls:
                 self.in_flight += 1
                 call.charge, call.sent_at, call.first_at = charge, now, call.first_at or now
                 coordinator.records.append(Sent(play.id, serial, clock, call.route.base_url, call.bound))
-                coordinator.orders(play.link).grants.append(serial)
+                (orders := coordinator.orders(play.link)).grants.append(serial)
+                if call.asked.sampling != call.wanted:
+                    orders.samplings.append((serial, call.asked.sampling))
         return math.inf
 
     def answer(self, call: Call, answer: Answer, latency: float | None, now: float) -> None:
@@ -126,8 +148,18 @@ class Calls:
             rest = quota.refuse(call.sent_at or now, min(answer.retry_after or 0, _LONGEST_WAIT), now)
         else:
             quota.settle(call.charge, None)
+        answer = self.review(call.asked, route, answer)
         self.book(call, answer, latency)
         self.conclude(call, answer, now, rest)
+
+    def review(self, asked: Asked, route: Route, answer: Answer) -> Answer:
+        """The answer as it is to be booked. If it shows that the request did not fit the model, it is no reply."""
+        is_cut = answer.cause is None and answer.finish_reason == "length"
+        if not (is_cut or answer.cause == "bad_request"):
+            return answer
+        if not route.fitter.learn(asked.sampling, asked.defaults, asked.visible_limit, answer):
+            return answer
+        return replace(answer, cause=REFIT, error=answer.error or "The model's thoughts used up the output limit.")
 
     def book(self, call: Call, answer: Answer, latency: float | None, batch: bool = False) -> None:
         """Journal the answer, and charge it to its episode."""
@@ -142,13 +174,13 @@ class Calls:
         self, asked: Asked, route: Route, bound: float | None, answer: Answer, latency: float | None, batch: bool
     ) -> tuple[Answered, float]:
         """Gives the answer's record, and what it counts against the budget."""
-        price, cause = route.price, answer.cause
-        status = "ok" if cause is None else "lost" if cause in LOST else "error"
-        cost, saved = answer.reported_usd, None
-        if price:
-            saved = price.cache_saving(answer, batch)
-            if cost is None and (cost := price.cost(answer, batch)) is None and status == "error":
-                cost = 0.0
+        cause, (cost, saved) = answer.cause, route.cost(asked, answer, batch)
+        # Without a whole answer or its usage, nobody knows what the provider did with the request.
+        is_lost = cost is None and (
+            cause in LOST or (answer.may_be_billed and cause not in FINAL and not answer.input_tokens)
+        )
+        status = "ok" if cause is None else "lost" if is_lost else "error"
+        logprobs = msgspec.json.encode(answer.logprobs).decode() if answer.logprobs else None
         self.count += 1
         self.in_flight -= 1
         tools = msgspec.json.encode(answer.tool_calls).decode() if answer.tool_calls else None
@@ -156,11 +188,12 @@ class Calls:
             asked.episode, asked.serial, status, cause, answer.error, answer.http_status,
             answer.text, answer.reasoning, tools, answer.finish_reason, answer.served_model, answer.fingerprint,
             answer.input_tokens, answer.output_tokens, answer.cache_read_tokens, answer.cache_write_tokens,
-            answer.reasoning_tokens, cost, saved, latency,
+            answer.reasoning_tokens, cost, saved, latency, logprobs, answer.signed,
         )  # fmt: skip
         self._coordinator.records.append(record)
         if cost is not None and bound is not None and cost > bound and self._purse.cap < math.inf:
             self._coordinator.notices.overcharged(route, cost, bound)
+            route.overran(asked, cost, batch)
         return record, self._purse.settle(bound or 0.0, cost, status == "lost")
 
     def conclude(self, call: Call, answer: Answer, now: float, rest: float = 0.0) -> None:
@@ -174,17 +207,32 @@ class Calls:
             coordinator.orders(play.link).releases.append(serial)
             if play.link.mortal:
                 play.job.recorded.append(Recorded(call.asked.key, answer))
+            if cause is None:
+                self._hear(call, answer)
+            if route in self.forbidden.held:
+                self.forbidden.fail(route)
             if answer.served_model not in play.job.track.served.get(route.name, ()):
                 coordinator.notices.served(play.job.track, route.name, answer.served_model)
-        elif cause in HALTING:
-            self._halt(route, cause, answer)
+        elif cause in HALTING and (cause, answer.http_status) != ("key", 403):
+            self.halt(route, cause, answer)
         elif play.verdict or play.ended:
             self.drop(call)
-        elif cause in REJECTED:
-            coordinator.abort(play, cause, answer.error or cause)
+        elif cause == "key":
+            self.forbidden.hold(call, answer, now)
+        elif cause == REFIT:
+            call.asked = replace(call.asked, fresh=[])
+            self._fit(call)
+            self.queue(call)
+        elif cause == SIGNATURE and not call.is_unsigned:
+            call.is_unsigned = True
+            coordinator.notices.unsigned(route)
+            self.queue(call)
+        elif cause in REJECTED or cause == SIGNATURE:
+            coordinator.abort(play, cause if cause in REJECTED else "bad_request", answer.error or cause)
         elif cause == "rate_limit":
+            coordinator.notices.retrying(route, answer)
             if max(answer.retry_after or 0, now - max(route.served_at, call.first_at or now)) > _LONGEST_WAIT:
-                self._halt(route, "daily_quota", answer)
+                self.halt(route, "daily_quota", answer)
             else:
                 self._rest(call, now + rest)
         else:
@@ -192,21 +240,33 @@ class Calls:
         if play.ended:
             coordinator.close(play)
 
+    def _hear(self, call: Call, answer: Answer) -> None:
+        """Note whether the model got to speak, and announce a reply that is not a whole one."""
+        play, model, is_cut = call.play, call.route.name, answer.finish_reason == "length"
+        is_empty = not (answer.tool_calls or answer.logprobs or (answer.text and not answer.text.isspace()))
+        play.spoke[model] = not (is_empty and is_cut) or play.spoke.get(model, False)
+        if is_cut or is_empty:
+            self._coordinator.notices.incomplete(call, is_empty=is_empty, is_cut=is_cut)
+        if answer.warning:
+            self._coordinator.notices.warn(f"{model} {answer.warning}")
+
     def _retry(self, call: Call, answer: Answer, now: float) -> None:
         route, cause = call.route, answer.cause or ""
         route.failing.add(call.play.id)
         call.failures += 1
+        call.silences += answer.went_silent
         self._coordinator.notices.retrying(route, answer)
         # Replies can come in after an outage has begun, so only the later half of the retries counts as silence.
         since = (call.failed_at + now) / 2 if call.failed_at else call.first_at or now
         call.failed_at = call.failed_at or now
         # An address that has never answered is more likely wrong than down.
         never = cause == "unreachable" and route.served_at == -math.inf
-        if call.failures <= (min(route.api.retries, 5) if never else route.api.retries):
+        retries = min(route.api.retries, 5) if never else route.api.retries
+        if call.failures <= retries and call.silences <= _RETRIES_AFTER_SILENCE:
             backoff = min(0.25 * 2 ** min(call.failures - 1, 10), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
             self._rest(call, now + max(backoff, min(answer.retry_after or 0, 120)))
         elif route.served_at < since and (cause == "unreachable" or len(route.failing) > 1):
-            self._halt(route, "outage", answer)
+            self.halt(route, "outage", answer)
         else:
             self._coordinator.abort(call.play, cause, f"After {call.failures} attempts: {answer.error}")
 
@@ -214,7 +274,7 @@ class Calls:
         call.route.resting += 1
         heapq.heappush(self._resting, (until, next(self._tickets), call))
 
-    def _halt(self, route: Route, cause: str, answer: Answer) -> None:
+    def halt(self, route: Route, cause: str, answer: Answer) -> None:
         self._coordinator.halt(route, f"{route.name} {_REMEDIES[cause]}, then resume. Its last error: {answer.error}")
 
     def lose(self, play: Play, why: str) -> None:
@@ -233,4 +293,4 @@ class Calls:
             pool.queue.clear()
         for _, _, call in self._resting:
             call.route.resting -= 1
-        self.waiting, self._resting = {}, []
+        self.waiting, self._resting, self.forbidden = {}, [], Forbidden(self._coordinator)

@@ -14,7 +14,7 @@ from episweep.engine.history import History
 from episweep.engine.lanes import Lane, Scheduler, recall
 from episweep.engine.notices import Notices, likeness
 from episweep.engine.routes import Route
-from episweep.engine.state import Job, Link, Play
+from episweep.engine.state import Job, Link, Play, Track
 from episweep.limits.purse import Purse
 from episweep.providers.wire import Answer
 from episweep.storage.records import Asked, Began, Ended, Record, Stepped
@@ -25,6 +25,7 @@ from episweep.worker.protocol import Done, Orders, Recorded, Report, Start
 _TICK = 0.05
 _STARTS_AT_ONCE = 128
 _ALIKE = 20
+_MUTE = 10
 GRACE = 20.0
 
 
@@ -83,6 +84,7 @@ class Coordinator:
                     if lane.needs_recall and not self.is_stopping:
                         group.create_task(self._recall(lane, lane.begin_recall()))
                 self.batches.tend(now, group)
+                self.calls.forbidden.tend(now)
                 if self.is_stopping and not (self.calls.in_flight or self.batches.trips):
                     self._deadline = min(self._deadline, now + 0.5)
                 if now >= self._deadline:
@@ -219,6 +221,8 @@ class Coordinator:
             self._forget(play)
             if (ended := play.verdict or play.ended) and ended.cause != "aborted":
                 self._end(play.job, ended, play.spent)
+                if not all(play.spoke.values()):
+                    self._watch_silence(play)
 
     def _forget(self, play: Play) -> None:
         del self.plays[play.id], play.link.plays[play.id]
@@ -253,12 +257,23 @@ class Coordinator:
             return
         track.first.append(likeness(ended))
         if len(track.first) == _ALIKE < track.todo and len(set(track.first)) == 1:
-            reason = f"Its first {_ALIKE} episodes all failed alike: {ended.error}"
-            self.store.plan.cells[track.cell.id].stopped = reason
-            self._report(f"Cell {track.cell.id} ({track.cell.task}, {track.cell.model}) stopped. {reason}", 1)
-            track.stopped = True
-            for play in [play for play in self.plays.values() if play.job.track is track]:
-                self.abort(play)
+            self._stop_cell(track, f"Its first {_ALIKE} episodes all failed alike: {ended.error}")
+
+    def _watch_silence(self, play: Play) -> None:
+        """A model never got to speak in this episode. If that is so in all the first, the rest would be waste."""
+        track = play.job.track
+        track.mute += (play.job.place or 0) < _MUTE
+        if track.mute == _MUTE < track.todo and not track.stopped:
+            model = next(model for model, spoke in play.spoke.items() if not spoke)
+            reason = f"In its first {_MUTE} episodes, every reply of {model} was empty and cut off."
+            self._stop_cell(track, f"{reason} Raise sampling.max_tokens, or lower sampling.reasoning_effort.")
+
+    def _stop_cell(self, track: Track, reason: str) -> None:
+        self.store.plan.cells[track.cell.id].stopped = reason
+        self._report(f"Cell {track.cell.id} ({track.cell.task}, {track.cell.model}) stopped. {reason}", 1)
+        track.stopped = True
+        for play in [play for play in self.plays.values() if play.job.track is track]:
+            self.abort(play)
 
     def _report(self, reason: str, exit_code: int) -> None:
         self.batch.reasons[reason] = None

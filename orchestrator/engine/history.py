@@ -45,10 +45,12 @@ _LEDGER = """
 """
 _ROWS = """
     SELECT episode_id, number, request_key, status, cost_usd, epoch(started_at), tool_calls, cause, error, reply,
+        reasoning, logprobs, signed_reasoning,
         finish_reason, input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, reasoning_tokens
     FROM calls WHERE episode_id IN (SELECT unnest($ids))
     UNION ALL
-    SELECT episode_id, number, request_key, 'step', NULL, 0, NULL, NULL, NULL, result, NULL, NULL, NULL, 0, 0, 0
+    SELECT episode_id, number, request_key, 'step', NULL, 0, NULL, NULL, NULL, result, NULL, NULL, NULL,
+        NULL, NULL, NULL, 0, 0, 0
     FROM steps WHERE episode_id IN (SELECT unnest($ids))
     ORDER BY number
 """
@@ -82,13 +84,13 @@ class History:
     def recall(self, accepted: Mapping[str, float]) -> dict[str, tuple[Tally, list[Recorded]]]:
         """The totals and replayable answers of some episodes, each given with the time its task's code was accepted."""
         found: dict[str, tuple[Tally, list[Recorded]]] = {id: (Tally(), []) for id in accepted}
-        for id, number, key, status, cost, at, tools, cause, error, text, finish, *tokens in self._query(
-            _ROWS, {"ids": list(accepted)}
-        ):
+        for id, number, key, status, cost, at, *outcome in self._query(_ROWS, {"ids": list(accepted)}):
+            tools, cause, error, text, reasoning, logprobs, signed, finish, *tokens = outcome
             tally, recorded = found[id]
             tally.rows = number + 1
             if status in ("ok", "step") or cause in FINAL:
-                answer = Answer(cause, error, None, text, None, tools and msgspec.json.decode(tools), finish)
+                answer = Answer(cause, error, None, text, reasoning, tools and msgspec.json.decode(tools), finish)
+                answer.logprobs, answer.signed = logprobs and msgspec.json.decode(logprobs), signed
                 answer.input_tokens, answer.output_tokens = tokens[:2]
                 answer.cache_read_tokens, answer.cache_write_tokens, answer.reasoning_tokens = (
                     n or 0 for n in tokens[2:]

@@ -48,7 +48,7 @@ class Lane:
         return bool(self._unrecalled) and not self._recalling and len(self.ready) < _RECALL
 
     def room(self) -> int:
-        if self.is_held:
+        if self.is_held or any(route.is_in_doubt for route in self.routes):
             return 0
         # A model that fails again and again gets no further episodes until it answers.
         if any(route.resting and len(route.failing) >= 10 and not route.halted for route in self.routes):

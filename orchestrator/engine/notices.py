@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from episweep.engine.routes import Route
-from episweep.engine.state import Track
+from episweep.engine.state import Call, Track
+from episweep.providers.charges import LIMITS
+from episweep.providers.fitting import Fitted
 from episweep.providers.wire import Answer
 from episweep.storage.records import Ended
 from episweep.sweep.expand import judge_warning
@@ -66,10 +68,43 @@ class Notices:
     def retrying(self, route: Route, answer: Answer) -> None:
         self.once(f"Retrying calls to {route.name}: {answer.error}", ("retry", route.key, answer.cause))
 
+    def fitted(self, route: Route, fitted: Fitted) -> None:
+        """Warn of what a request's sampling makes of the task's defaults and of the ledger."""
+        for name, value in fitted.left_out.items():
+            self.warn(f"{route.name} does not take the task's default {name}={value}, so it plays with its own.")
+        if not (route.endpoint and route.price):
+            return
+        terms = route.terms(fitted.sampling)
+        if terms.unbounded:
+            self.warn(
+                f"{route.name} is asked for work that is billed apart ({terms.unbounded}), which cost_usd may omit."
+            )
+        if key := route.price.unpriced_key(terms):
+            self.warn(f"{route.name} has no known price with this sampling.{key}. Set api.price to get its cost.")
+        if route.price.source == "stated" and (service := terms.tier or terms.speed) not in (None, "standard"):
+            self.warn(f"api.price is taken as the price of {route.name} with the service '{service}'.")
+        if route.traits.format == "anthropic" and '"response_format":{"type":"json_object"}' in fitted.sampling:
+            self.warn(f"{route.name} has no JSON mode without a schema, so that response_format has no effect.")
+
+    def incomplete(self, call: Call, *, is_empty: bool, is_cut: bool) -> None:
+        asked = call.asked
+        if is_cut:
+            what = "empty and cut off" if is_empty else "cut off"
+            message = f"A reply of {asked.model} as '{asked.role}' was {what}{limit_remedy(call)}"
+        else:
+            message = f"A reply of {asked.model} as '{asked.role}' was empty. Check the prompt, and sampling.stop."
+        self.warn(message, ("incomplete", asked.model, asked.role, is_empty, is_cut))
+
+    def unsigned(self, route: Route) -> None:
+        self.warn(
+            f"{route.name} would not take its signed reasoning back, as happens if a task edits earlier messages or "
+            "the account changes. Such calls go again without it."
+        )
+
     def overcharged(self, route: Route, cost: float, bound: float) -> None:
         self.warn(
             f"A call to {route.name} cost ${cost:.6f}, above the ${bound:.6f} that its price and max_tokens "
-            "allow. The budget may be passed by that much for each call in flight. Check api.price.",
+            "allow. Later calls reserve more, but those in flight may pass the budget. Check api.price.",
             ("overcharged", route.key),
         )
 
@@ -78,6 +113,17 @@ class Notices:
             self._failures.add(kind)
             details = ended.traceback if ended.cause == "exception" and ended.traceback else ended.error
             say(f"Episode {ended.episode} failed ({ended.cause}). Later failures like it are only counted.\n{details}")
+
+
+def limit_remedy(call: Call) -> str:
+    """Where a call's output limit came from, and the key that changes it, as the end of a sentence."""
+    asked, configured = call.asked, call.play.job.track.cell.sampling[call.asked.model]
+    if not asked.max_tokens:
+        return " at the server's own limit. Set sampling.max_tokens, or give the server a larger context."
+    if asked.visible_limit:
+        return f" at {asked.max_tokens:,} tokens, by the task's default. Set a higher sampling.max_tokens."
+    key = next((f"sampling.{name}" for name in LIMITS if configured.get(name) == asked.max_tokens), None)
+    return f" at {asked.max_tokens:,} tokens, thoughts included. Raise {key or 'max_tokens in the code of the task'}."
 
 
 def likeness(ended: Ended) -> str:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 
 from episweep.engine.agenda import FAILED, divide
+from episweep.engine.checks import check_access, check_budget, check_models
 from episweep.engine.coordinator import Batch
 from episweep.engine.history import History
 from episweep.engine.lanes import Scheduler, lanes_of
-from episweep.engine.routes import Route, Routes, budget_obstacles, check_keys
+from episweep.engine.routes import Route, Routes
 from episweep.engine.state import Track
-from episweep.errors import ConfigError
 from episweep.limits.purse import Purse
 from episweep.storage.folder import Cell, Plan, Rates
 from episweep.sweep.blobs import fingerprint
@@ -34,12 +34,12 @@ def prepare(
     cell_routes = routes.of(project, [share.cell for share in busy])
     used = {route.key: route for each in cell_routes.values() for route in each.values()}
     if not offline:
-        check_keys(used.values())
-        if operation.budget.usd is not None and (obstacles := budget_obstacles([s.cell for s in busy], cell_routes)):
-            raise ConfigError("\n".join(obstacles))
+        check_models(project, playing := [share.cell for share in busy], cell_routes)
+        check_access(used.values())
+        check_budget(project, playing, cell_routes)
         _note_rates(project.plan, used)
     for route in used.values():
-        route.halted, route.failing = None, set()
+        route.halted, route.failing, route.is_in_doubt = None, set(), False
     tracks = [
         Track(
             cell := share.cell,

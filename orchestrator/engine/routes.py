@@ -2,29 +2,39 @@
 
 import heapq
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from episweep.errors import ConfigError
 from episweep.limits.quota import Charge, Quota
 from episweep.providers import endpoints, prices
+from episweep.providers.charges import Terms, terms_of
+from episweep.providers.fitting import Fitted, Fitter
 from episweep.providers.prices import Price
-from episweep.providers.wire import Answer, Endpoint
+from episweep.providers.traits import UNKNOWN_CLAUDE_LIMIT
+from episweep.providers.wire import LOST, Answer, Endpoint, Traits
 from episweep.storage.folder import Cell
 from episweep.storage.records import Asked
 from episweep.sweep.cells import recipe_of
 from episweep.sweep.project import Project
 from episweep.sweep.schema import Api
 from episweep.worker import scripted
+from episweep.worker.prompts import IMAGE_TOKENS
 from episweep.worker.protocol import route_key
 
 if TYPE_CHECKING:
     from episweep.engine.state import Call
 
 _FREE = {"input": 0.0, "output": 0.0}
+# The most tokens of one image at full resolution. The small GPT-4o counts 33 times as many as others, at a lower rate.
+_MOST_IMAGE_TOKENS, _MOST_IMAGE_TOKENS_4O_MINI = 16_384, 50_000
+# xAI's output limit leaves thoughts out, so this many more are reserved.
+_UNCAPPED_THOUGHT = 32_768
+# After a call that cost more than its bound, later bounds get this much to spare.
+_OVERRUN_MARGIN = 1.25
 
 
 @dataclass(eq=False)
@@ -56,16 +66,23 @@ class Route:
         self.served_at = -math.inf
         self.failing: set[str] = set()
         self.resting = 0
-        self._output_limit: int | None = None
+        self.is_in_doubt = False  # many calls were forbidden, and it is not yet known why
+        self.terms = lru_cache(256)(self._terms)
+        self._margin = 1.0
         self._tokens_per_byte, self._output_tokens, self._seen = 0.25, 200.0, 0
         self._counts_cap = self._exempts_reads = False
         if not self.is_scripted:
             where = {"base_url": api.base_url, "key_env": api.key_env, "transport": api.transport}
-            self.endpoint = endpoints.endpoint(id, timeout=api.timeout, cache=api.cache, **where)
+            self.endpoint = endpoints.endpoint(
+                id, timeout=api.timeout, cache=api.cache, stream=api.stream, header_env=api.header_env, **where
+            )
             self._counts_cap = endpoints.counts_max_tokens(self.endpoint)
             self._exempts_reads = endpoints.exempts_cache_reads(self.endpoint)
             if api.batch:
                 endpoints.check_batch(self.endpoint)
+        self.traits = self.endpoint.traits if self.endpoint else Traits()
+        self.fitter = Fitter(self.traits)
+        self.last_fitted: Fitted | None = None
         self.is_batched = api.batch and not self.is_scripted
         self.base_url = self.endpoint.base_url if self.endpoint else None
 
@@ -81,25 +98,72 @@ class Route:
     def missing_key(self) -> str | None:
         if self.is_scripted:
             return None
-        return endpoints.missing_key(self.id, base_url=self.api.base_url, key_env=self.api.key_env)
+        return endpoints.missing_key(
+            self.id, base_url=self.api.base_url, key_env=self.api.key_env, header_env=self.api.header_env
+        )
 
     def output_limit(self) -> int:
         """The most tokens that a reply can have without `max_tokens`, or 0 if that is unknown."""
-        if self._output_limit is None:
-            self._output_limit = prices.output_limit(self.id) or 0
-        return self._output_limit
+        is_claude = self.traits.format == "anthropic" and self.endpoint and self.endpoint.transport == "native"
+        return self.traits.max_output or (UNKNOWN_CLAUDE_LIMIT if is_claude else 0)
+
+    def _terms(self, sampling: str) -> Terms:
+        """What bears on the cost of a request with this sampling, as JSON."""
+        terms = terms_of(msgspec.json.decode(sampling))
+        if not self.endpoint:
+            return Terms(terms.max_tokens)
+        if (host := endpoints.host(self.endpoint)).endswith(".api.openai.com"):
+            terms = replace(terms, region=host.partition(".")[0])
+        return replace(terms, unbounded="model") if self.id.endswith(":online") else terms
+
+    def obstacle(self, terms: Terms, has_documents: bool = False) -> str | None:
+        """Why nothing bounds the cost of such a call, and the remedy. A missing output limit is not among these."""
+        if not self.price:
+            return f"budget.usd needs the price of {self.name}. Set api.price.input and api.price.output."
+        if not self.price.bound(1, 1):
+            return None
+        if key := self.price.unpriced_key(terms):
+            remedy = "Set api.price.input and api.price.output to its rates"
+            return f"budget.usd needs the price of {self.name} with this sampling.{key}. {remedy}."
+        if key := terms.unbounded:
+            what = "its name" if key == "model" else f"sampling.{key}"
+            return f"budget.usd cannot cap {self.name}, as {what} asks for work that is billed apart. Remove either."
+        if (has_documents or terms.has_stored_input) and not self.traits.max_input:
+            return f"budget.usd cannot cap files or stored input for {self.name}, whose context size is unknown."
+        return None
 
     def bound(self, asked: Asked, batch: bool = False) -> float | None:
         """The most that the call can cost. No token is shorter than a byte."""
-        if not self.price:
+        terms, price = self.terms(asked.sampling), self.price
+        is_unusual = terms.tier or terms.speed or terms.unbounded or terms.has_stored_input or asked.has_documents
+        if not price or (is_unusual and self.obstacle(terms, asked.has_documents)):
             return None
         output = asked.max_tokens or 0
-        if not output and self.price.bound(0, 1) and not (output := self.output_limit()):
+        if not output and price.bound(0, 1) and not (output := self.output_limit()):
             return None
-        # Chat templates add text of their own, and more for tools.
-        hidden = 64 + (1024 if '"tools"' in asked.sampling else 0)
-        tier = msgspec.json.decode(asked.sampling).get("service_tier") if "service_tier" in asked.sampling else None
-        return self.price.bound(asked.size + hidden, output, batch, tier)
+        if self.traits.can_think and self.id.startswith(("xai/", "openrouter/x-ai/")):
+            output += _UNCAPPED_THOUGHT
+        tokens = asked.size + terms.extra_input
+        if asked.images:
+            most = _MOST_IMAGE_TOKENS_4O_MINI if "gpt-4o-mini" in self.id else _MOST_IMAGE_TOKENS
+            tokens += asked.images * (most - IMAGE_TOKENS)
+        if asked.has_documents or terms.has_stored_input:
+            tokens = self.traits.max_input or tokens
+        return self._margin * price.bound(tokens, output + terms.extra_output, batch, terms)
+
+    def cost(self, asked: Asked, answer: Answer, batch: bool) -> tuple[float | None, float | None]:
+        """What the call cost and what caching saved on it, each None if it is not known."""
+        cost, saved, price = answer.reported_usd, None, self.price
+        if price and price.source != "estimate" and not price.unpriced_key(terms := self.terms(asked.sampling)):
+            saved = price.cache_saving(answer, batch, terms)
+            cost = price.cost(answer, batch, terms) if cost is None else cost
+        was_turned_away = answer.cause and not (answer.cause in LOST or answer.may_be_billed or answer.input_tokens)
+        return 0.0 if cost is None and was_turned_away else cost, saved
+
+    def overran(self, asked: Asked, cost: float, batch: bool) -> None:
+        """A call cost more than was reserved for it, so later ones reserve more."""
+        if (bound := self.bound(asked, batch)) and cost > bound:
+            self._margin *= _OVERRUN_MARGIN * cost / bound
 
     def charge(self, asked: Asked) -> Charge:
         """What the call is likely to take of the quota."""
@@ -169,22 +233,3 @@ class Routes:
             self.pools[name].quota.state(stated, in_flight)
             for route in routes:
                 route.pool = self.pools[name]
-
-
-def budget_obstacles(cells: Iterable[Cell], routes: Mapping[str, Mapping[str, Route]]) -> list[str]:
-    """Why a budget could not be a cap for these cells."""
-    found: dict[str, None] = {}
-    for cell in cells:
-        for name, route in routes[cell.id].items():
-            capped = any(cell.sampling[name].get(key) for key in ("max_tokens", "max_completion_tokens"))
-            if not route.price:
-                found[f"budget.usd needs the price of {name}. Set api.price.input and api.price.output."] = None
-            elif route.price.bound(0, 1) and not capped and not route.output_limit():
-                found[f"budget.usd needs an output limit for {name}. Set sampling.max_tokens."] = None
-    return list(found)
-
-
-def check_keys(routes: Iterable[Route]) -> None:
-    for route in routes:
-        if variable := route.missing_key():
-            raise ConfigError(f"{route.name} needs a key, and {variable} is not set. Export it, or set api.key_env.")

@@ -50,6 +50,7 @@ class Track:
     ended: int = 0
     spent: float = 0.0
     stopped: bool = False
+    mute: int = 0  # how many of its first episodes got nothing from a model but empty, cut-off replies
     roles: set[str] = field(default_factory=set)
     served: dict[str, set[str]] = field(default_factory=dict)
 
@@ -91,6 +92,7 @@ class Play:
     verdict: Ended | None = None
     ended: Ended | None = None
     silent: bool = True
+    spoke: dict[str, bool] = field(default_factory=dict)  # for each model that replied, whether it said anything
     texts: list[Text] | None = None  # its messages, kept only if a call may go into a batch
 
 
@@ -101,10 +103,13 @@ class Call:
     asked: Asked
     play: Play
     route: Route
-    bound: float | None
+    wanted: str  # the sampling as the task asked for it, before it was fitted to the model
+    bound: float | None = None
     charge: Charge = (1, 0, 0, 0)
     sent_at: float | None = None
     first_at: float | None = None
     failures: int = 0
+    silences: int = 0
+    is_unsigned: bool = False  # the provider refused its signed reasoning
     failed_at: float | None = None  # its first failure
     trip: "Trip | None" = None  # the provider's batch that it is in

@@ -14,6 +14,7 @@ from episweep.planning.ranges import Measured, Range, bracket, exactly, extrapol
 from episweep.planning.rehearsal import cap_of
 from episweep.planning.samples import Sample, Use
 from episweep.providers import endpoints
+from episweep.providers.charges import Terms, terms_of
 from episweep.providers.wire import Answer
 from episweep.storage.folder import Cell
 from episweep.sweep.cells import Cases
@@ -111,7 +112,7 @@ def _load(work: Work, sample: Sample) -> Load:
         route, sampling = work.routes[model], work.cell.sampling[model]
         load["calls"] += use.calls
         load["cpu"] += use.calls * _CPU_FOR_A_CALL[route.endpoint.transport if route.endpoint else None]
-        cost = _cost(route, use, sampling.get("service_tier"))
+        cost = _cost(route, use, terms_of(sampling))
         # OpenRouter reports what it charged, which depends on where it sent the call.
         is_reported = use.cost_usd is not None and route.endpoint and route.endpoint.provider == "openrouter"
         cost = use.cost_usd if work.evidence.basis == OWN and (cost is None or is_reported) else cost
@@ -129,15 +130,15 @@ def _load(work: Work, sample: Sample) -> Load:
     return load
 
 
-def _cost(route: Route, use: Use, tier: str | None) -> float | None:
+def _cost(route: Route, use: Use, terms: Terms) -> float | None:
     """Priced afresh, because the price may have been unknown or different then. Rates go by the size of one call."""
     if not route.price or use.input is None or use.output is None:
         return None
-    mean = Answer(service_tier=tier)
+    mean = Answer()
     mean.input_tokens, mean.output_tokens, mean.cache_read_tokens, mean.cache_write_tokens, mean.reasoning_tokens = (
         round(tokens / use.calls) for tokens in (use.input, use.output, use.cache_read, use.cache_write, use.reasoning)
     )
-    return use.calls * (route.price.cost(mean, route.is_batched) or 0.0)
+    return use.calls * (route.price.cost(mean, route.is_batched, terms) or 0.0)
 
 
 def rounds(found: Estimate, concurrency: int) -> Range | None:

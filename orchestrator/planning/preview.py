@@ -1,16 +1,17 @@
 """Checks and counts a sweep as `run` would, without its lock, its calls or its writes."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from math import ceil, floor, sqrt
 from pathlib import Path
 from typing import Any
 
 from episweep.engine.agenda import FAILED, Share, divide
+from episweep.engine.checks import check_budget, check_models
 from episweep.engine.history import History
 from episweep.engine.prepare import UNFINISHED, concurrency_of
-from episweep.engine.routes import Pool, Route, Routes, budget_obstacles
+from episweep.engine.routes import Pool, Route, Routes
 from episweep.errors import ConfigError
 from episweep.planning import estimate as estimates
 from episweep.planning.estimate import Estimate, Work
@@ -48,7 +49,9 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
         shares, todo = _divide(project, cells, folder, history)
     busy = [cell for cell in cells if todo[cell.id].high]
     routes = Routes().of(project, busy)
-    _check_budget(project, busy, routes)
+    check_models(project, busy, routes)
+    # A missing price is listed in the plan, beside the missing keys.
+    check_budget(project, busy, {id: {n: r for n, r in each.items() if r.price} for id, each in routes.items()})
     witnesses = Witnesses(project, runs if busy else {})
     # There may be no time to rehearse every cell, so begin with both ends of the sweep and go on at random.
     evidence = {cell.id: witnesses.of(cell) for cell in [*busy[:1], *busy[-1:], *sorted(busy, key=lambda c: c.id)]}
@@ -99,12 +102,6 @@ def _divide(
     ):
         todo[low.cell.id] = Range(low.counts["new"], sqrt(max(low.todo, 1) * high.todo), high.todo)
     return shares, todo
-
-
-def _check_budget(project: Project, cells: Sequence[Cell], routes: Mapping[str, Mapping[str, Route]]) -> None:
-    priced = {id: {name: route for name, route in each.items() if route.price} for id, each in routes.items()}
-    if project.operation.budget.usd is not None and (obstacles := budget_obstacles(cells, priced)):
-        raise ConfigError("\n".join(obstacles))
 
 
 def _rows(shares: Sequence[Share], works: Sequence[Work], found: Estimate) -> list[dict[str, Any]]:

@@ -44,7 +44,16 @@ def latency_of(output_tokens: float) -> float:
 
 def rehearse(project: Project, cell: Cell) -> list[list[Sample]]:
     """A few episodes with short replies, and the same with long ones. Empty if the task cannot be rehearsed."""
-    stages = [_Stage(project, cell, tokens) for tokens in REPLY_TOKENS]
+    return _perform([_Stage(project, cell, tokens) for tokens in REPLY_TOKENS])
+
+
+def models_without_limit(project: Project, cell: Cell) -> set[str]:
+    """The models that the task calls without an output limit, as far as a rehearsal gets."""
+    _perform([stage := _Stage(project, cell, REPLY_TOKENS[0])])
+    return stage.without_limit
+
+
+def _perform(stages: Sequence["_Stage"]) -> list[list[Sample]]:
     groups: list[list[Sample]] = []
 
     def work() -> None:
@@ -69,6 +78,7 @@ class _Stage:
         self._project, self._cell, self._reply_tokens = project, cell, reply_tokens
         self._task, self._recipe = project.tasks[cell.task], recipe_of(cell)
         self.calls_left = _EPISODES * (project.operation.max_calls or self._task.max_calls)
+        self.without_limit: set[str] = set()
         self._uses: dict[str, Use] = {}
         self._sample = Sample(0, None, [])
 
@@ -79,7 +89,7 @@ class _Stage:
         cases = list(project.cases(cell).values())
         spread: list[Case | None] = [Case(*case) for case in cases[:: max(1, len(cases) // _EPISODES)]]
         samples = []
-        for seed, case in islice(zip(cycle(seeds.each(cell.seeds)), cycle(spread or [None])), _EPISODES):
+        for seed, case in islice(zip(cycle(seeds.each(cell.seeds or ((0, 1),))), cycle(spread or [None])), _EPISODES):
             self._uses, self._sample = {}, Sample(seed, case.id if case else None, [])
             await self._task.play(params, Episode(f"{cell.setup}-{seed}", seed, case, inputs, cell.roles, self))
             self._sample.uses += self._uses.values()
@@ -94,6 +104,8 @@ class _Stage:
         if self.calls_left <= 0:
             raise _Curtain
         self.calls_left -= 1
+        if not cap_of(sampling):
+            self.without_limit.add(model)
         sample, id = self._sample, self._recipe.players[model].id
         if id.startswith(scripted.PREFIX):
             sent = {name: value for name, value in sampling.items() if value is not None}

@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import takewhile
+from operator import eq
 from time import monotonic
 from typing import Any
 
 import msgspec
 
-from episweep.authoring.reply import Message
-from episweep.providers.endpoints import is_openai_model
+from episweep.authoring.reply import SIGNED, Message
+from episweep.providers.traits import is_openai_model
+from episweep.providers.untrusted import mend
 from episweep.providers.wire import Endpoint
 
 # An entry lives five minutes; the margin covers a request's way there.
@@ -101,12 +103,17 @@ class Breakpoints:
 
     def mark(self, messages: Sequence[Message], thread: str) -> tuple[Sequence[Message], Visit | None]:
         """The messages to send, and a receipt for `settle`."""
-        parts = [msgspec.json.encode(message) for message in messages]
-        if not parts or any(b'"cache_control":' in part for part in parts):  # the task places its own
-            return messages, None
+        # Python keeps a text's hash, so a message that is plain text costs nothing however often it is sent.
+        parts = [
+            text if type(text := message.get("content")) is str and len(message) - (SIGNED in message) == 2
+            else msgspec.json.encode(mend(message))
+            for message in messages
+        ]  # fmt: skip
+        if not parts or any(b'"cache_control":' in part for part in parts if type(part) is bytes):
+            return messages, None  # the task places its own
         now = self._clock()
         self._forget(now)
-        visit, last = Visit([hash(part) for part in parts], now), self._last.get(thread)
+        visit, last = Visit(list(map(hash, parts)), now), self._last.get(thread)
         ends = set()
         # An entry exists only once its request is answered, so parallel samples would each pay to write it.
         if last is None or last.answered:
@@ -118,7 +125,10 @@ class Breakpoints:
         if messages[0].get("role") == "system" and len(parts[0]) >= _SHORTEST_MARKED:
             self._open(visit, first=last is None)
             ends |= {1} if visit.marks_opening else set()
-        return [_marked(message) if end in ends else message for end, message in enumerate(messages, 1)], visit
+        marked = list(messages)
+        for end in ends - {0}:
+            marked[end - 1] = _marked(marked[end - 1])
+        return marked, visit
 
     def settle(self, visit: Visit | None, billed: bool) -> None:
         if visit is None:
@@ -132,10 +142,9 @@ class Breakpoints:
                 opening.writing = False
                 opening.cached_at = visit.at if billed else opening.cached_at
 
-    def _follow(self, last: Visit, visit: Visit, parts: list[bytes]) -> set[int]:
+    def _follow(self, last: Visit, visit: Visit, parts: list[str | bytes]) -> set[int]:
         """The lengths of the prefixes to mark: one to read, and one to write."""
-        pairs = zip(last.digests, visit.digests, strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        shared = sum(takewhile(bool, map(eq, last.digests, visit.digests)))
         if not shared:
             return set()
         if last.went_on is False:  # judged too soon

@@ -3,11 +3,15 @@
 import os
 import re
 from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from episweep.errors import ConfigError, unknown
 from episweep.providers import table
+from episweep.providers.scrubber import SECRET_NAME
+from episweep.providers.traits import is_openai_model, traits_of
 from episweep.providers.wire import Endpoint
 
 
@@ -18,6 +22,7 @@ class _Provider(NamedTuple):
     needs_key: bool = False
     native: bool = False
     others: tuple[str, ...] = ()  # the prefixes of its further variables, beside its own name
+    package: tuple[str, str] | None = None  # a module that LiteLLM needs for it, and the package that has it
 
 
 def _local(variable: str, url: str | None = None) -> _Provider:
@@ -32,6 +37,9 @@ _OPENAI = _Provider(
     ("OPENAI_API_KEY",), ("OPENAI_BASE_URL", "OPENAI_API_BASE"), "https://api.openai.com/v1", True, True
 )
 _AWS = _Provider((), (), others=("AWS_",))
+_VERTEX = _Provider(
+    (), (), others=("VERTEX", "GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_"), package=("google.auth", "google-auth")
+)
 _PROVIDERS = {
     "openai": _OPENAI,
     "openrouter": _hosted("OPENROUTER", "OR_API_KEY")._replace(url="https://openrouter.ai/api/v1", native=True),
@@ -42,10 +50,19 @@ _PROVIDERS = {
     "llamafile": _local("LLAMAFILE", "http://127.0.0.1:8080/v1"),
     "ollama": _local("OLLAMA", "http://localhost:11434"),
     "ollama_chat": _local("OLLAMA", "http://localhost:11434"),
-    "anthropic": _hosted("ANTHROPIC")._replace(urls=("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL")),
+    "anthropic": _Provider(
+        ("ANTHROPIC_API_KEY",), ("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"), "https://api.anthropic.com", True, True
+    ),
     "azure": _Provider(("AZURE_API_KEY", "AZURE_OPENAI_API_KEY"), ("AZURE_API_BASE",)),
-    "gemini": _Provider(("GOOGLE_API_KEY", "GEMINI_API_KEY"), ("GEMINI_API_BASE",), needs_key=True),
-    "vertex_ai": _Provider((), (), others=("VERTEX",)),
+    "gemini": _Provider(
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        ("GEMINI_API_BASE", "GOOGLE_GEMINI_BASE_URL"),
+        "https://generativelanguage.googleapis.com",
+        True,
+        True,
+    ),
+    "vertex_ai": _VERTEX,
+    "vertex_ai_beta": _VERTEX,
     "bedrock": _AWS,
     "bedrock_mantle": _AWS,
     "sagemaker": _AWS,
@@ -57,14 +74,12 @@ _PROVIDERS = {
     "cohere_chat": _Provider((), (), others=("COHERE_",)),
     **{name: _hosted(name.upper()) for name in ("cerebras", "deepinfra", "deepseek", "groq", "mistral", "xai")},
 }
-_OPENAI_NAME = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt-|o\d)")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,79}")
-SECRET_NAME = re.compile(r"(^|[-_])(api_?)?(key|token|secret|password|credentials?|authorization|cookie)($|[-_])", re.I)
 
 _REFUSED = {
     "Episweep sets it. Use `model`, or the task's prompts": "model messages custom_llm_provider deployment_id",
-    "Replies are read whole. Remove it": "stream stream_options",
-    "Sampling is stored with the run. Put the key in a variable, and name that in api.key_env": (
+    "A task always gets a whole reply. To read it as a stream, set api.stream=true": "stream stream_options",
+    "Sampling is stored. Put the key in a variable, and name that in api.key_env or api.header_env": (
         "api_key azure_ad_token aws_access_key_id aws_secret_access_key aws_session_token vertex_credentials "
         "client_secret azure_password headers"
     ),
@@ -77,11 +92,9 @@ _REFUSED = {
 }
 _REMEDIES = {name: remedy for remedy, names in _REFUSED.items() for name in names.split()}
 # A request with none of these parameters needs no check.
-GUARDED = frozenset({*_REMEDIES, "n", "extra_body", "extra_headers"})
-
-
-def is_openai_model(name: str) -> bool:
-    return _OPENAI_NAME.match(name) is not None
+_SAMPLE_COUNTS = ("n", "candidateCount", "candidate_count", "num_return_sequences")
+_GROUPS = ("extra_body", "generationConfig", "generation_config")
+GUARDED = frozenset({*_REMEDIES, *_SAMPLE_COUNTS, "extra_body", "extra_headers"})
 
 
 def _split(model: str, base_url: str | None) -> tuple[str, str]:
@@ -97,7 +110,7 @@ def _split(model: str, base_url: str | None) -> tuple[str, str]:
         return re.sub(r"_converse$|-.*models$", "", provider), model
     hint = f"{unknown('provider', prefix, table.providers() | _PROVIDERS.keys())} " if slash else ""
     raise ConfigError(
-        f"Cannot tell who serves the model '{model}'. {hint}Write it as PROVIDER/NAME, such as openai/gpt-4o-mini, "
+        f"Cannot tell who serves the model '{model}'. {hint}Write it as PROVIDER/NAME, such as openai/gpt-6-luna, "
         "or set api.base_url to an OpenAI-compatible server."
     )
 
@@ -140,6 +153,8 @@ def endpoint(
     transport: str | None = None,
     timeout: float = 600.0,
     cache: bool = True,
+    stream: bool = False,
+    header_env: Mapping[str, str] = {},
 ) -> Endpoint:
     """Resolve a model against this process's environment. `missing_key` says whether it lacks a key."""
     prefix, name = _split(model, base_url)
@@ -147,10 +162,12 @@ def endpoint(
     source, url = ("api.base_url", base_url.strip()) if base_url else _first(provider.urls)
     url = _checked_url(url, source) if source and url else provider.url
     variable, key = _first(_key_variables(provider, base_url, key_env))
-    if key and not (key.isascii() and key.isprintable()):
-        raise ConfigError(f"The key in {variable} holds a line break or a character outside ASCII. Copy it again.")
+    headers = {header: value for header, each in header_env.items() if (value := _first((each,))[1])}
+    for holder, secret in [(variable, key), *((header_env[header], value) for header, value in headers.items())]:
+        if secret and not (secret.isascii() and secret.isprintable()):
+            raise ConfigError(f"The key in {holder} holds a line break or a character outside ASCII. Copy it again.")
 
-    route = _route(transport, provider, model, url)
+    route = _route(transport, provider)
     if route == "native" and not url:
         remedy = " or ".join(("api.base_url", *provider.urls[:1]))
         raise ConfigError(f"The model '{model}' needs the address of an OpenAI-compatible server. Set {remedy}.")
@@ -160,29 +177,47 @@ def endpoint(
         for variable, value in os.environ.items()
         if variable.startswith(prefixes) and not ((base_url or key) and SECRET_NAME.search(variable))
     }
-    return Endpoint(model, route, url, key, timeout, cache, environment, prefix, name, own_url=bool(base_url))
+    bare = name.removeprefix("responses/") if prefix == "openai" else name
+    traits = traits_of(model, prefix, bare, own_url=url != provider.url)
+    name = bare if route == "native" else name
+    where = (model, route, url, key, timeout, cache, environment, prefix, name, bool(base_url))
+    return Endpoint(*where, traits, stream, headers, _ca_bundle())
 
 
-def _route(asked: str | None, provider: _Provider, model: str, url: str | None) -> Literal["native", "litellm"]:
+def _ca_bundle() -> str | None:
+    variable, path = _first(("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
+    if path and not Path(path).exists():
+        raise ConfigError(f"{variable} names {path}, which does not exist. Correct or unset it.")
+    return path and str(Path(path).absolute())
+
+
+def _route(asked: str | None, provider: _Provider) -> Literal["native", "litellm"]:
     if asked == "native":
         return "native"
     if asked not in (None, "litellm"):
         raise unknown("api.transport", str(asked), ("native", "litellm"))
-    if asked or not provider.native:
-        return "litellm"
-    # OpenAI serves some models only through its Responses API, which LiteLLM translates.
-    if model.startswith("openai/responses/") or (url == _OPENAI.url and table.entry(model).get("mode") == "responses"):
-        return "litellm"
-    return "native"
+    return "litellm" if asked or not provider.native else "native"
 
 
-def missing_key(model: str, *, base_url: str | None = None, key_env: str | None = None) -> str | None:
+def check_packages(endpoint: Endpoint) -> None:
+    """Refuse a provider that LiteLLM can reach only with a package that is not installed."""
+    if needed := _PROVIDERS.get(endpoint.provider, _OPENAI).package:
+        module, package = needed
+        if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+            raise ConfigError(f"{endpoint.model} needs the package {package}. Install it with: pip install {package}")
+
+
+def missing_key(
+    model: str, *, base_url: str | None = None, key_env: str | None = None, header_env: Mapping[str, str] = {}
+) -> str | None:
     """The name of the variable that must hold the model's key, if it is unset.
 
     Providers with several ways to sign in are not checked: their first request stops the model instead.
     """
     prefix, _ = _split(model, base_url)
     provider = _PROVIDERS.get(prefix, _Provider((), ()))
+    if unset := [variable for variable in header_env.values() if not _first((variable,))[0]]:
+        return unset[0]
     variables = _key_variables(provider, base_url, key_env)
     if not variables or _first(variables)[0]:
         return None
@@ -201,20 +236,20 @@ def check_sampling(model: str, sampling: Mapping[str, Any]) -> None:
             continue
         if name in ("extra_body", "extra_headers") and not isinstance(value, Mapping):
             remedy = "It must be a mapping"
-        elif name == "extra_body":
+        elif name in _GROUPS and isinstance(value, Mapping):
             check_sampling(model, value)
         elif name == "extra_headers" and any(SECRET_NAME.search(str(header)) for header in value):
             remedy = _REMEDIES["api_key"]
-        elif name == "n" and value != 1:
+        elif name in _SAMPLE_COUNTS and value != 1:
             remedy = "One call is one sample. Sweep `seed`, or make several calls"
         if remedy := remedy or _REMEDIES.get(name):
             raise ConfigError(f"sampling.{name} cannot be used for {model}. {remedy}.")
 
 
 def check_batch(endpoint: Endpoint) -> None:
-    if endpoint.provider not in ("openai", "anthropic"):
+    if endpoint.provider not in ("openai", "anthropic", "gemini"):
         raise ConfigError(
-            f"api.batch works with openai/ and anthropic/ models, and {endpoint.model} is neither. "
+            f"api.batch works with openai/, anthropic/ and gemini/ models, and {endpoint.model} is none of them. "
             "Set models.NAME.api.batch for the others alone."
         )
 
@@ -237,11 +272,13 @@ def exempts_cache_reads(endpoint: Endpoint) -> bool:
 
 def api_url(endpoint: Endpoint, route: str) -> str:
     """The address of a route, such as `chat/completions`, however much of the path the user wrote."""
-    parts = urlsplit(endpoint.base_url or "https://api.anthropic.com")
+    parts = urlsplit(endpoint.base_url or "")
     written = parts.path.rstrip("/")
-    path = written.removesuffix("/chat/completions").removesuffix("/messages")
+    path = re.sub(r"/(chat/completions|messages|responses|models(/[^/]+)?)$", "", written)
     # Local servers print their bare address and serve under /v1. Some hosted ones serve from the root.
     versioned = endpoint.provider.startswith(("anthropic", "ollama")) or (not written and parts.scheme == "http")
-    if versioned and not path.endswith("/v1"):
+    if endpoint.provider == "gemini":
+        path = path or "/v1beta"
+    elif versioned and not path.endswith("/v1"):
         path += "/v1"
     return parts._replace(path=f"{path}/{route}", fragment="").geturl()

@@ -9,10 +9,18 @@ from typing import Any
 
 import msgspec
 
+from episweep.errors import ConfigError
 from episweep.providers.wire import Answer, Limits
 
 # A rate limit that lasts longer than this many seconds is a spent quota, not a pace to keep.
 _LONGEST_PAUSE = 3600
+
+# What writing a request raises if the task's messages or sampling have the wrong shape.
+UNSENDABLE = (ConfigError, AttributeError, LookupError, TypeError, ValueError, RecursionError)
+# A gateway answers so when it has passed the request on, and then lost the reply.
+_GATEWAY_LOSSES = {408, 502, 504, 520, 524}
+# A filter that blocks a reply, or Azure's for a prompt, runs on tokens that are billed.
+_BILLED_BLOCK = re.compile(r'"content_filter"|content filtering')
 
 # The first rule that fits decides: its cause, the statuses it holds for (None: any), and what the error says.
 _RULES = [
@@ -20,11 +28,16 @@ _RULES = [
     for cause, statuses, pattern in (
         ("rate_limit", {402}, r"openrouter_in_flight_budget"),
         ("too_large", {402}, r"weight_exceeds_budget"),
+        # Alibaba calls its limit for a minute `insufficient_quota`, and OpenRouter passes on its hosts' own codes.
+        ("rate_limit", {429}, r'"limit_source":"upstream|"provider_error_code"|"provider_name":"|aliyun|alibabacloud'),
+        ("rate_limit", {429}, r"allocated quota exceeded|Throttling\.\w*Quota"),
         (
             "credit",
             None,
             r"insufficient_quota|credit_balance_exhausted|_(spend|usage)_limit_exceeded|enforced_spend_limit_reached"
-            r"|billing_error|billing_hard_limit|credit balance is too low|reached your specified",
+            r"|billing_error|billing_hard_limit|credit balance is too low|reached your specified"
+            r"|used all available credits|budget has been exceeded|budget_exceeded|ExceededBudget|insufficient.balance"
+            r"|exceeded_current_quota_error|(have any|out of|insufficient|no remaining) credits|spending (cap|limit)",
         ),
         ("too_large", {413, 429}, r'"request too large'),
         ("daily_quota", {429}, r'quotaId":"[^"]*PerDay|limit: 0(?![\d.]\d|\d)|per-day|per day \([RT]PD\)'),
@@ -35,12 +48,24 @@ _RULES = [
             {400, 422, 500},
             r"context_length_exceeded|prompt is too long|exceeds the maximum number of tokens allowed"
             r"|maximum (context|model|prompt) length|exceed_context_size_error|input is too long"
-            r"|exceeds? (the )?(available |model's )?context (size|window|length|limit)",
+            r"|exceeds? (the )?(available |model's )?context (size|window|length|limit)"
+            r"|longer than the (model's context|maximum model) length|(prompt|input) too long|maximum context limit"
+            r"|input tokens exceed the configured limit|`inputs` tokens \+ `max_new_tokens` must be"
+            r"|current length is \d+ while limit is|maximum input length is|too many (input|prompt) tokens"
+            r"|string too long. expected a string with maximum length \d{6}|ContextWindowExceeded"
+            r"|reduce the length of the (messages|prompt)|exceeded model token limit|range of input length should be"
+            r"|greater than the context length|context (length|window) (exceeded|of only)",
+        ),
+        (
+            "signature",
+            {400},
+            r"invalid .?signature.? in .?thinking|invalid_encrypted_content|encrypted content.* could not be"
+            r"|(corrupted|invalid) thought.signature|thought.signature is not valid|bound to a different conversation",
         ),
         (
             "refusal",
             {400},
-            r'"(content_filter|content_policy_violation|invalid_prompt|cyber_policy)"|content filtering',
+            r'"(content_filter|content_policy_violation|invalid_prompt|(cyber|bio)_policy)"|content filtering',
         ),
         ("model", {400}, r"model_not_found|not a valid model id|invalid model|model identifier is invalid"),
     )
@@ -70,6 +95,8 @@ _BY_TYPE = {
     "not_found_error": 404,
     "model_not_found": 404,
     "request_too_large": 413,
+    "invalid_prompt": 400,
+    "bio_policy": 400,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
 }
@@ -106,7 +133,15 @@ def failure(status: int, body: Any, headers: Mapping[str, str]) -> Answer:
     if 300 <= status < 400:
         message = f"redirects to {headers.get('location')}, and redirects are not followed. Check api.base_url."
     source = f"HTTP {status}" if status >= 300 else "The provider reports"
-    return Answer(cause, f"{source}: {message or 'no explanation'}", status, retry_after=wait)
+    answer = Answer(cause, f"{source}: {message or 'no explanation'}", status, retry_after=wait)
+    answer.may_be_billed = status in _GATEWAY_LOSSES or (cause == "refusal" and bool(_BILLED_BLOCK.search(said)))
+    return answer
+
+
+def unsendable(error: Exception) -> Answer:
+    """The answer for a request that could not even be written."""
+    reason = f"a message or parameter has no {error}, or an unknown value" if isinstance(error, KeyError) else error
+    return Answer("bad_request", f"The request cannot be sent: {reason}")
 
 
 def _inner_status(error: Any) -> int:

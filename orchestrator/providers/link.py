@@ -1,8 +1,10 @@
 """The HTTP connections beneath both transports: one request, whole within its time, or a named failure."""
 
+import socket
 import ssl
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
@@ -14,6 +16,11 @@ from episweep import __version__
 from episweep.providers.wire import Answer
 
 LARGEST_REPLY = 32 * 2**20
+# A stream wraps every token in a few hundred bytes.
+LARGEST_STREAM = 256 * 2**20
+# Routers forget a connection that is silent for a few minutes, and a model can think for longer. In seconds and tries;
+# macOS has the first under the second name.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}
 _NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 
@@ -26,23 +33,38 @@ class Broken(Exception):
 
 
 @cache
-def _certificates() -> ssl.SSLContext:
+def _certificates(bundle: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
     context.load_verify_locations(certifi.where())  # python.org's builds for macOS come with none
+    if bundle and Path(bundle).exists():  # it is the driver's path, which another node may lack
+        context.load_verify_locations(**{"capath" if Path(bundle).is_dir() else "cafile": bundle})
     return context
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEP_ALIVE.items():
+        if hasattr(socket, name):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return made
 
 
 class Link:
     """Connections to one origin. Proxy variables are read once, since aiohttp would read them for each request."""
 
-    def __init__(self, url: URL, timeout: float) -> None:
+    def __init__(self, url: URL, timeout: float, ca_bundle: str | None = None) -> None:
         self._timeout, self._origin, secure = timeout, url.origin(), url.scheme == "https"
         proxies = {} if proxy_bypass(url.host_port_subcomponent or "") else getproxies()
         proxy = proxies.get(url.scheme) or proxies.get("all")
         self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
         # Local servers drop an idle connection after 5 s. A request sent just then would count as lost.
         connector = aiohttp.TCPConnector(
-            limit=0, ttl_dns_cache=60, keepalive_timeout=30 if secure else 4, ssl=_certificates() if secure else True
+            limit=0,
+            ttl_dns_cache=60,
+            keepalive_timeout=30 if secure else 4,
+            ssl=_certificates(ca_bundle) if secure else True,
+            socket_factory=_socket,
         )
         self._session = aiohttp.ClientSession(
             connector=connector,

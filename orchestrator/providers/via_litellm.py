@@ -7,6 +7,7 @@ provider's client, but all of them end in httpx's `AsyncClient.send`. So that me
 
 import asyncio
 import os
+import re
 import warnings
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -18,15 +19,20 @@ from threading import Lock
 from typing import Any
 
 import msgspec
+from msgspec import structs
 from yarl import URL
 
 from episweep.authoring.reply import Message
 from episweep.errors import ConfigError
 from episweep.providers import caching
-from episweep.providers.answers import Scrubber, decode, interpret, is_anthropic, mend
-from episweep.providers.endpoints import GUARDED, SECRET_NAME, api_url, check_sampling
-from episweep.providers.failures import LimitWatch, failure
-from episweep.providers.link import Broken, Link
+from episweep.providers.codecs import Codecs
+from episweep.providers.codecs.base import encode
+from episweep.providers.codecs.chat import ChatCodec
+from episweep.providers.endpoints import GUARDED, api_url, check_sampling
+from episweep.providers.failures import UNSENDABLE, LimitWatch, failure, unsendable
+from episweep.providers.link import LARGEST_STREAM, Broken, Link
+from episweep.providers.scrubber import SECRET_NAME, Scrubber, secrets_of
+from episweep.providers.untrusted import mend
 from episweep.providers.wire import Answer, Endpoint, Limits
 
 # Without these, LiteLLM fetches its tables from the internet, loads `.env` files and may send past httpx.
@@ -55,10 +61,9 @@ class _Attempt:
     transport: "LiteLLMTransport"
     deadline: asyncio.Timeout
     rehearsal: bool = False
+    stream: bool = False
     over: bool = False  # LiteLLM's background tasks inherit the attempt, and may post to the user's own loggers
-    request: Any = None
     sent: set[str] = field(default_factory=set)
-    body: Any = None
     answer: Answer | None = None  # as we read the response ourselves
     limits: Limits | None = None
 
@@ -95,10 +100,15 @@ def _load() -> Any:
     return litellm
 
 
-def load() -> Any:
-    """Import LiteLLM. This takes seconds, so call it in a thread."""
+def _load_once() -> Any:
     with _importing:
         return _load()
+
+
+async def open_litellm(endpoint: Endpoint) -> "LiteLLMTransport":
+    transport = LiteLLMTransport(structs.replace(endpoint, transport="litellm"), await asyncio.to_thread(_load_once))
+    await transport.warm_up()
+    return transport
 
 
 class LiteLLMTransport:
@@ -108,14 +118,19 @@ class LiteLLMTransport:
         self._links: dict[str, tuple[URL, Link]] = {}
         self._limits = LimitWatch(endpoint.provider)
         secrets = [value for name, value in endpoint.environment.items() if SECRET_NAME.search(name)]
-        self._scrub = Scrubber([endpoint.key, *secrets])
+        self._scrub = Scrubber(secrets_of(endpoint))
+        # LiteLLM takes and gives Chat Completions, whatever it speaks to the provider.
+        self._codecs, self._chat = Codecs(endpoint), ChatCodec(endpoint)
         self._keys = caching.CacheKeys() if caching.takes_cache_keys(endpoint) else None
         self._breakpoints = caching.Breakpoints() if caching.takes_breakpoints(endpoint) else None
-        base_url = endpoint.base_url
-        if base_url and endpoint.provider in ("anthropic", "openai", "hosted_vllm"):
-            base_url = api_url(endpoint, "messages" if endpoint.provider == "anthropic" else "").removesuffix("/")
+        base_url, self._query = endpoint.base_url, URL(endpoint.base_url or "").query
+        if base_url and endpoint.provider in ("anthropic", "gemini", "openai", "hosted_vllm"):
+            base_url = api_url(endpoint, "messages" if endpoint.provider == "anthropic" else "")
+        # LiteLLM would write its path behind the query.
+        base_url = base_url and base_url.partition("?")[0].removesuffix("/")
         signs_in_otherwise = not endpoint.own_url and (secrets or endpoint.provider not in ("anthropic", "openai"))
         self._keyless = not endpoint.key and not signs_in_otherwise
+        self._usual: dict[str, Any] = {}
         self._settings = {
             "model": f"{endpoint.provider}/{endpoint.name}" if endpoint.name else endpoint.model,
             "api_base": base_url,
@@ -125,20 +140,26 @@ class LiteLLMTransport:
             "num_retries": 0,
             "caching": False,
         }
+        if endpoint.provider == "azure" and not endpoint.traits.is_known:  # a deployment's own name says nothing
+            self._usual = {"allowed_openai_params": ["reasoning_effort"]}
 
-    async def send(self, messages: Sequence[Message], sampling: Mapping[str, Any], thread: str) -> Answer:
+    async def send(
+        self, messages: Sequence[Message], sampling: Mapping[str, Any], thread: str, stream: bool = False
+    ) -> Answer:
         visit = None
         try:
             messages = mend(messages)  # also a copy, which LiteLLM is free to edit
             msgspec.json.encode(sampling := mend(sampling))  # LiteLLM would report this failure as the provider's
             if self._breakpoints:
                 messages, visit = self._breakpoints.mark(messages, thread)
-        except (TypeError, ValueError) as error:
-            return self._scrub(Answer("bad_request", f"The request cannot be sent: {error}"))
+            messages = self._chat.messages(messages)
+        except UNSENDABLE as error:
+            return self._scrub(unsendable(error))
         if self._keys and len(str(messages)) >= caching.SHORTEST_KEYED:
             sampling = {"prompt_cache_key": self._keys.key(messages, thread), **sampling}
-        attempt = _Attempt(self, asyncio.timeout(self._endpoint.timeout))
-        answer = await self._complete(attempt, messages, sampling)
+        attempt = _Attempt(self, asyncio.timeout(self._endpoint.timeout), stream=stream or self._endpoint.stream)
+        usual = self._usual if "reasoning_effort" in sampling else {}
+        answer = await self._complete(attempt, messages, {**usual, **sampling})
         answer.limits = attempt.limits
         if self._breakpoints:
             self._breakpoints.settle(visit, billed=answer.cause is None)
@@ -147,13 +168,8 @@ class LiteLLMTransport:
     async def warm_up(self) -> None:
         """LiteLLM loads much of itself during its first call, which would use up a short timeout."""
         if self._endpoint.provider in _REHEARSED:
-            await self.translate([{"role": "user", "content": "Hello"}], {})
-
-    async def translate(self, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Any:
-        """The httpx request that `send` would make, or an `Answer` that says why there is none. Sends nothing."""
-        attempt = _Attempt(self, asyncio.timeout(None), rehearsal=True)
-        answer = await self._complete(attempt, mend(messages), mend(sampling))
-        return self._scrub(answer) if attempt.request is None else attempt.request
+            attempt = _Attempt(self, asyncio.timeout(None), rehearsal=True)
+            await self._complete(attempt, [{"role": "user", "content": "Hello"}], {})
 
     async def _complete(self, attempt: _Attempt, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Answer:
         token = _attempt.set(attempt)
@@ -163,9 +179,9 @@ class LiteLLMTransport:
                 sampling = {name: v for name, v in sampling.items() if name not in GUARDED or name.startswith("extra")}
             async with attempt.deadline:
                 response = await self._litellm.acompletion(messages=messages, **sampling, **self._settings)
-            return _merged(attempt, mend(response.model_dump(warnings=False)))
+            return _merged(attempt.answer, self._chat.interpret(200, mend(response.model_dump(warnings=False)), {}))
         except _Settled:
-            return attempt.answer or Answer("temporary", "LiteLLM could not read the reply.", 200)
+            return attempt.answer or Answer("temporary", "LiteLLM could not read the reply.", 200, may_be_billed=True)
         except Exception as error:
             # A reply that we could read is paid for, whatever LiteLLM makes of it.
             return attempt.answer or self._explain(attempt, error)
@@ -176,12 +192,14 @@ class LiteLLMTransport:
     def _explain(self, attempt: _Attempt, error: Exception) -> Answer:
         said = mend(str(error).partition("Traceback")[0])
         if attempt.sent:
-            return Answer("temporary", f"LiteLLM could not read the reply: {said}", 200)
+            return Answer("temporary", f"LiteLLM could not read the reply: {said}", 200, may_be_billed=True)
         if attempt.deadline.expired():
             return Answer("timeout", f"No whole reply within {self._endpoint.timeout:g} s (api.timeout).")
         if isinstance(error, ConfigError):
-            return Answer("bad_request", f"The request cannot be sent: {error}")
-        if "LLM Provider NOT provided" in said or "No module named" in said:
+            return unsendable(error)
+        if re.search(r"No module named|pip install|not installed", said):
+            return Answer("package", said)
+        if "LLM Provider NOT provided" in said:
             return Answer("model", said)
         if "credentials" in said.lower():
             return Answer("key", said)
@@ -194,55 +212,60 @@ class LiteLLMTransport:
     async def relay(self, attempt: _Attempt, request: Any) -> tuple[int, bytes, Mapping[str, str]]:
         """Send LiteLLM's request, and hand the response back only if it holds a reply."""
         address = str(request.url)
-        attempt.request = request
         if attempt.rehearsal or address in attempt.sent:
             raise _Settled
         attempt.sent.add(address)
         attempt.deadline.reschedule(None)  # the link keeps the time from here, and knows whether anything was sent
         if address not in self._links:
             url = URL(address, encoded=True)
-            self._links[address] = url, Link(url, self._endpoint.timeout)
+            url = url.update_query(self._query) if self._query else url
+            self._links[address] = url, Link(url, self._endpoint.timeout, self._endpoint.ca_bundle)
         url, link = self._links[address]
+        codec, data, sent = self._codecs.at_path(url.path), await request.aread(), self._headers_of(request)
+        # Amazon's signature covers the body, which therefore cannot be changed.
+        if is_streamed := attempt.stream and codec is not None and "x-amz-date" not in sent:
+            assert codec
+            url, asked = codec.streamed(url, msgspec.json.decode(data))
+            data = encode(asked)
         try:
-            status, raw, headers = await link.fetch("POST", url, self.headers_of(request), await request.aread())
+            status, raw, headers = await link.fetch("POST", url, sent, data, LARGEST_STREAM)
         except Broken as broken:
             attempt.answer = broken.answer
             raise _Settled from None
         attempt.limits = self._limits.changed(headers)
-        body = attempt.body = decode(raw)
-        if status >= 300 or not isinstance(body, dict) or "choices" in body or body.get("error") or is_anthropic(body):
-            attempt.answer = interpret(status, body, headers)
+        body = (codec or self._chat).body_of(raw)
+        if codec or status >= 300 or not isinstance(body, dict) or "choices" in body or body.get("error"):
+            attempt.answer = (codec or self._chat).interpret(status, body, headers)
             if attempt.answer.cause:
                 raise _Settled
+        if is_streamed:
+            return status, encode(body), {"content-type": "application/json"}
         return status, raw, headers
 
-    def headers_of(self, request: Any) -> dict[str, str]:
+    def _headers_of(self, request: Any) -> dict[str, str]:
         """The request's headers, without any credential that LiteLLM found by itself for an address of the user's."""
         key, guarded = self._endpoint.key, self._endpoint.own_url or self._keyless
-        return {
+        written = {
             name: value
             for name, value in request.headers.items()
             if name not in _PER_CONNECTION and not (guarded and SECRET_NAME.search(name) and not (key and key in value))
         }
+        return written | {name.lower(): value for name, value in self._endpoint.headers.items()}
 
     async def close(self) -> None:
         for _, link in self._links.values():
             await link.close()
 
 
-def _merged(attempt: _Attempt, response: dict[str, Any]) -> Answer:
+def _merged(own: Answer | None, translated: Answer) -> Answer:
     """LiteLLM's reading of the content, which undoes its own translation, with the provider's own figures."""
-    translated, own = interpret(200, response, {}), attempt.answer
-    if own:
-        if translated.cause is None:
-            if own.tool_calls and not translated.tool_calls:  # a response format that travelled as a tool
-                own.finish_reason = translated.finish_reason
-            own.text, own.tool_calls = translated.text, translated.tool_calls
-            own.reasoning = own.reasoning or translated.reasoning
-        return own
-    if isinstance(attempt.body, dict):  # Gemini's fields
-        if isinstance(version := attempt.body.get("modelVersion"), str):
-            translated.served_model = version
-        if isinstance(feedback := attempt.body.get("promptFeedback"), dict) and feedback.get("blockReason"):
-            translated.cause, translated.error = "refusal", f"The prompt was blocked ({feedback['blockReason']})."
-    return translated
+    if not own:
+        return translated
+    if translated.cause is None:
+        if own.tool_calls and not translated.tool_calls:  # a response format that travelled as a tool
+            own.finish_reason = translated.finish_reason
+        if own.text != "" or own.tool_calls:  # LiteLLM takes a thought without its end for the answer
+            own.text = translated.text
+        own.tool_calls, own.signed = translated.tool_calls, translated.signed or own.signed
+        own.reasoning = own.reasoning or translated.reasoning
+    return own

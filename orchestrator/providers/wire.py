@@ -12,13 +12,39 @@ FINAL = frozenset({"refusal", "context_overflow"})
 # The request itself is at fault: its episode fails.
 REJECTED = frozenset({"bad_request", "too_large"})
 # No request to this model can succeed: the model stops, and its episodes stay pending.
-HALTING = frozenset({"credit", "key", "model", "daily_quota"})
+HALTING = frozenset({"credit", "key", "model", "package", "daily_quota"})
 # The request was sent and may have been billed, but no answer came.
 LOST = frozenset({"timeout", "reset", "crash"})
 # Worth another attempt. `unreachable` means that no connection was made. A `rate_limit` is retried without bound.
 TEMPORARY = frozenset({"temporary", "unreachable"}) | LOST
+# The provider would not take its signed reasoning back. The call goes once more, without it.
+SIGNATURE = "signature"
+# The task's defaults did not suit the model. The call goes again at once, with a better fit.
+REFIT = "refit"
 # A batch did not get to the request. It costs nothing, and is sent again without counting as a failure.
 UNSERVED = frozenset({"expired", "cancelled"})
+
+
+class Traits(Struct, frozen=True):
+    """What is known of a model. The defaults describe one of which nothing is."""
+
+    format: str = "chat"  # the codec of an ordinary request
+    family: str = ""  # `openai`, `anthropic` or `gemini`, whoever hosts it
+    is_known: bool = False
+    max_input: int | None = None
+    max_output: int | None = None
+    can_think: bool = False
+    thinks: bool = False  # unless it is told not to
+    always_thinks: bool = False
+    can_stop_thinking: bool = False
+    takes_effort: bool = False  # a level of effort, and not a budget of tokens
+    lowest_effort: str = "low"
+    takes_sampling: bool = True
+    takes_logprobs: bool = True
+    takes_later_system: bool = False
+    can_stream: bool = True
+    has_responses: bool = False
+    tools_need_responses: bool = False
 
 
 class Endpoint(Struct, frozen=True):
@@ -35,6 +61,10 @@ class Endpoint(Struct, frozen=True):
     provider: str = "openai"  # LiteLLM's name for it
     name: str = ""  # the model without the provider's prefix
     own_url: bool = False  # the user set `base_url`, so no credential but `key` may go there
+    traits: Traits = Traits()
+    stream: bool = False
+    headers: dict[str, str] = {}  # from `api.header_env`, and as secret as the key
+    ca_bundle: str | None = None
 
     def __repr__(self) -> str:
         return f"Endpoint({self.model!r})"
@@ -52,7 +82,7 @@ class Limits(Struct, frozen=True, array_like=True):
 class Answer(Struct, array_like=True, gc=False):
     """The outcome of one request. `cause` is None for a reply, else `rate_limit` or a member of a set above.
 
-    Its text holds no key and no lone surrogate. The journal stores it by position, so add fields at the end.
+    Its text holds no key and no lone surrogate. Workers send it by position, so add fields at the end.
     """
 
     cause: str | None = None
@@ -74,6 +104,13 @@ class Answer(Struct, array_like=True, gc=False):
     service_tier: str | None = None
     retry_after: float | None = None
     limits: Limits | None = None  # only when they differ from the last that this transport saw
+    logprobs: list[dict[str, Any]] | None = None
+    signed: str | None = None  # the reasoning that the provider wants back with the history
+    speed: str | None = None
+    region: str | None = None
+    may_be_billed: bool = False  # a failure that does not show that nothing was charged
+    went_silent: bool = False  # lost after a long wait, as when something on the way drops idle connections
+    warning: str | None = None  # a sentence that follows the model's name
 
 
 class BatchError(Exception):
@@ -92,10 +129,13 @@ class Results(NamedTuple):
 class Transport(Protocol):
     """One endpoint's client on one worker."""
 
-    async def send(self, messages: Sequence[Message], sampling: Mapping[str, Any], thread: str) -> Answer:
+    async def send(
+        self, messages: Sequence[Message], sampling: Mapping[str, Any], thread: str, stream: bool = False
+    ) -> Answer:
         """Send exactly one request, within the endpoint's timeout. Every failure comes back as an answer.
 
         `thread` is the same for the requests of one agent in one episode, which tend to share a prefix.
+        `stream` asks for a stream even if the endpoint does not.
         """
         ...
 

@@ -54,7 +54,7 @@ class Ledger:
                    count(*) FILTER (status = 'lost') AS lost_calls,
                    count(*) FILTER (status = 'lost' AND reserved_usd IS NULL) AS unbounded,
                    if(unbounded = 0, sum(reserved_usd) FILTER (status = 'lost'), NULL) AS lost_at_most_usd,
-                   count(*) FILTER (finish_reason = 'length') AS truncated,
+                   count(*) FILTER (finish_reason = 'length' AND status = 'ok') AS truncated,
                    min(served_model) <> max(served_model) AS drifted,
                    starts_with(max(served_model), 'scripted/') AS scripted
             FROM calls GROUP BY ROLLUP (model) ORDER BY grouping(model), model

@@ -1,8 +1,11 @@
 """The structured config of the operational keys: those that change no result, and so cannot be swept."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
+
+from episweep.providers.scrubber import SECRET_NAME
 
 
 def _check_positive(config: Any, *names: str) -> None:
@@ -33,7 +36,9 @@ class Prices:
 class Api:
     base_url: str | None = None
     key_env: str | None = None
+    header_env: dict[str, str] = field(default_factory=dict)
     timeout: float = 600.0
+    stream: bool = False
     retries: int = 9
     transport: Literal["native", "litellm"] | None = None
     rpm: float | None = None
@@ -57,12 +62,15 @@ class Api:
         # Neither message repeats the value, which may be a key.
         if self.key_env is not None and not (self.key_env.isidentifier() and self.key_env.isascii()):
             raise ValueError("key_env is the name of the variable that holds the key, such as MY_KEY, not the key")
+        for header, variable in self.header_env.items():
+            if not (re.fullmatch(r"[A-Za-z0-9_-]+", header) and re.fullmatch(r"[A-Z_][A-Z0-9_]{0,79}", variable)):
+                raise ValueError("header_env gives a header's variable, in capitals, as in header_env.api-key=MY_KEY")
         if self.base_url is not None:
             url = urlsplit(self.base_url)
             if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
                 raise ValueError("base_url must look like http://localhost:8000/v1")
-            if url.username or url.password or url.query:
-                raise ValueError("base_url is stored, so it cannot hold a password or a query; use key_env")
+            if url.username or url.password or any(SECRET_NAME.search(name) for name, _ in parse_qsl(url.query)):
+                raise ValueError("base_url is stored, so it cannot hold a password or a key; use key_env")
 
 
 @dataclass(frozen=True)
@@ -97,7 +105,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class Operation:
-    api: Api = Api()
+    api: Api = field(default_factory=Api)
     budget: Budget = Budget()
     precision: Precision = Precision()
     engine: Engine = field(default_factory=Engine)

@@ -1,28 +1,26 @@
-"""One episode in progress: turns what the task does into reports, and answers back into replies."""
+"""One episode in progress: runs the task, with its steps and tables, and reports how it ended."""
 
 import asyncio
 import inspect
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable
 from contextvars import ContextVar
-from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from episweep.authoring.episode import Case, Episode
-from episweep.authoring.reply import Message, Reply, Usage
-from episweep.errors import ConfigError, ContextOverflow, Refusal, Unscorable
+from episweep.errors import ContextOverflow, Refusal, Unscorable
 from episweep.providers.wire import Answer
-from episweep.storage.records import Asked, Ended, Stepped
-from episweep.sweep.blobs import canonical
+from episweep.storage.records import Ended, Stepped
 from episweep.worker import values
 from episweep.worker.equipment import Kit
+from episweep.worker.line import Line
 from episweep.worker.prompts import Prompts
-from episweep.worker.protocol import Start, route_key
+from episweep.worker.protocol import Start
 from episweep.worker.replay import Replay
 
 if TYPE_CHECKING:
@@ -33,105 +31,10 @@ _DIVERGED = (
     "The task no longer asks what it asked before. If it was edited, restore it or raise its version. "
     "If it uses clocks or randomness, use episode.step or episode.rng. To buy the new calls, add accept_changes=true."
 )
-_MAX_REQUEST_BYTES = 64 << 20
 _in_step = ContextVar("in_step", default=False)
 _encode = msgspec.json.encode
 # A step's argument that is no data, such as a model, counts by its type.
 _encode_arguments = msgspec.json.Encoder(enc_hook=lambda value: type(value).__name__, order="deterministic").encode
-
-
-class Request:
-    """A call between being asked and being released."""
-
-    __slots__ = ("answer", "channel", "future", "key", "messages", "sampling")
-
-    def __init__(self, channel: "Line", key: str, sampling: Mapping[str, Any], future: "asyncio.Future[Reply]") -> None:
-        self.channel, self.key, self.sampling, self.future = channel, key, sampling, future
-        self.messages: Sequence[Message] = ()
-        self.answer: Answer | None = None
-
-    def deliver(self, answer: Answer) -> None:
-        if self.future.done():
-            return
-        if answer.cause:
-            kind = Refusal if answer.cause == "refusal" else ContextOverflow
-            self.future.set_exception(kind(answer.error or answer.text or answer.cause))
-        else:
-            cached = answer.cache_read_tokens, answer.cache_write_tokens
-            usage = Usage(answer.input_tokens, answer.output_tokens, *cached, answer.reasoning_tokens)
-            self.future.set_result(
-                Reply(answer.text or "", answer.finish_reason, usage, answer.tool_calls or [], answer.reasoning)
-            )
-
-
-class Line:
-    """One agent's channel to its model."""
-
-    def __init__(self, play: "Play", agent: str, role: str) -> None:
-        cell, recipe = play.kit.cell, play.kit.recipe
-        if not (isinstance(agent, str) and isinstance(role, str) and agent.isprintable() and role.isprintable()):
-            raise TypeError(f"An agent's name and role must be printable text, not {agent!r:.80}.")
-        if role not in cell.roles and not recipe.has_model:
-            raise ConfigError(f"No model plays '{role}'. Set model or roles.{role}.")
-        self.play, self.agent, self.role = play, agent, role
-        self.model = cell.roles.get(role, cell.model)
-        self.id = recipe.players[self.model].id
-        self.route = route_key(self.model, self.id)
-        self.sampling: Mapping[str, Any] = recipe.players[self.model].sampling
-        self.thread = f"{play.id}/{agent}"
-        self._given: Mapping[str, Any] | None = None
-
-    def _settle(self, given: Mapping[str, Any]) -> None:
-        sent = {name: value for name, value in given.items() if value is not None}
-        # A task's own limit replaces the configuration's, under either name.
-        for name, other in [("max_tokens", "max_completion_tokens"), ("max_completion_tokens", "max_tokens")]:
-            if name in sent and other in sent and name in self.sampling and other not in self.sampling:
-                del sent[name]
-        self._sent = values.plain(sent)
-        self._json = msgspec.json.encode(canonical(self._sent), order="sorted").decode()
-        caps = [self._sent[name] for name in ("max_tokens", "max_completion_tokens") if name in sent]
-        if not all(type(cap) is int and cap > 0 for cap in caps):
-            raise ValueError(f"max_tokens must be a whole number above 0, not {caps[0]!r:.80}.")
-        self._cap = max(caps, default=None)
-        self._prefix = _encode([self.agent, self.role, self._json])
-        self._given = given
-
-    def call(
-        self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]
-    ) -> Awaitable[Reply]:
-        play = self.play
-        future: asyncio.Future[Reply] = play.worker.loop.create_future()
-        if play.is_over:
-            return future
-        if _in_step.get():
-            raise RuntimeError("A step is not run again in a replay, so it cannot call a model. Call it outside.")
-        if not messages or isinstance(messages, (str, dict)):
-            raise TypeError("Give a list of messages, such as [{'role': 'user', 'content': 'Hello'}].")
-        if sampling is not self._given:
-            self._settle(sampling)
-        prompt = (prompts := play.prompts).places(messages)
-        if (size := sum(map(prompts.sizes.__getitem__, prompt), len(self._prefix))) > _MAX_REQUEST_BYTES:
-            raise ValueError(f"The request has {size >> 20} MB, and the limit is 64 MB. Send less.")
-        key = play.key(self._prefix + b"".join(map(prompts.digests.__getitem__, prompt)))
-        request = Request(self, key, self._sent, future)
-        if play.replay and play.replay.has(key):
-            play.replay.claim(key, request.deliver)
-        elif play.offline:
-            play.abort("diverged", "It now sends a prompt that has no recorded reply.")
-        else:
-            fresh, rich = prompts.take_fresh(), prompts.is_rich(prompt)
-            request.messages = list(map(prompts.messages.__getitem__, prompt))
-            who = (self.agent, self.role, self.model, key)
-            asked = Asked(play.id, 0, *who, fresh, prompt, self._json, size, self._cap, rich)
-            if play.replay:
-                play.replay.hold(partial(play.worker.ask, asked, request))
-            else:
-                play.worker.ask(asked, request)
-        return future
-
-    def took_text(self, reply: Reply) -> None:
-        is_mute = reply.truncated and not (reply.text.strip() or reply.tool_calls)
-        self.play.mute[self.model] = is_mute and self.play.mute.get(self.model, True)
 
 
 class Play:
@@ -199,6 +102,9 @@ class Play:
         digest = sha256(request).hexdigest()[:16]
         self._repeats[digest] = count = self._repeats.get(digest, -1) + 1
         return f"{digest}.{count}" if count else digest
+
+    def is_in_step(self) -> bool:
+        return _in_step.get()
 
     def channel(self, agent: str, role: str) -> Line:
         return Line(self, agent, role)

@@ -3,76 +3,136 @@
 import re
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from episweep.authoring.reply import Message
+from episweep.authoring.reply import SIGNED, Message
+from episweep.providers.untrusted import mend
 from episweep.storage.records import Text
 
-_IMAGE_TOKENS = 4096
+IMAGE_TOKENS = 4096
+# Claude and Gemini refuse an empty turn, and a conversation cannot do without its user's.
+NO_TEXT = "(no text)"
 _IMAGE = re.compile(rb'"type":"(?:input_)?image(?:_url)?"')
 _INLINE_IMAGE = re.compile(rb'(?<="data:image/)[^"]*')
+_DOCUMENT = re.compile(rb'"type":"(?:(?:input_)?file|document|(?:input_)?(?:audio|video)(?:_url)?)"|"file_?[dD]ata":')
+_CALL_FIELDS = ("id", "type", "function")
 _encode = msgspec.json.Encoder(
     enc_hook=lambda value: str.__str__(value) if isinstance(value, str) else dict(value)
 ).encode
 
 
-class Prompts:
-    """A prompt is a list of places in `messages`, which holds copies that the task cannot change."""
+class Thought(NamedTuple):
+    """A reply's signed reasoning, which only its own `speaker` may send back. It can count as `tokens` of input."""
 
-    __slots__ = ("_fresh", "_places", "_rich", "digests", "messages", "sizes")
+    speaker: tuple[str, str]
+    signed: str
+    tokens: int
+
+
+class Attachments(NamedTuple):
+    """What a prompt holds beside plain text. `is_rich` means any more than roles, text and signed reasoning."""
+
+    is_rich: bool = False
+    images: int = 0
+    has_documents: bool = False
+
+
+_PLAIN = Attachments()
+
+
+class Prompts:
+    """A prompt is a list of places in `messages`, which holds copies that the task cannot change.
+
+    A message's digest leaves out its signed reasoning, so a request's key does not depend on it.
+    """
+
+    __slots__ = ("_blank", "_fresh", "_places", "_rich", "digests", "messages", "sizes", "thoughts")
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.digests: list[bytes] = []
         self.sizes: list[int] = []
+        self.thoughts: dict[str, Thought] = {}  # by the reference that the task sees
         self._places: dict[Any, int] = {}
-        self._rich: set[int] = set()
+        self._rich: dict[int, Attachments] = {}
+        self._blank: set[int] = set()
         self._fresh: list[Text] = []
 
-    def places(self, messages: Sequence[Message]) -> list[int]:
+    def places(self, messages: Sequence[Message], speaker: tuple[str, str]) -> list[int]:
+        """`speaker` is the name and the model of the agent that sends the messages."""
         known, prompt = self._places, []
         for message in messages:
             try:
-                place = known.get((message["role"], message["content"])) if len(message) == 2 else None
+                if len(message) == 2:
+                    place = known.get((message["role"], message["content"]))
+                else:
+                    place = known.get((message[SIGNED], message["content"], speaker)) if len(message) == 3 else None
             except (KeyError, TypeError):
                 place = None
-            prompt.append(self._add(message) if place is None else place)
+            prompt.append(self._add(message, speaker) if place is None else place)
         return prompt
 
-    def _add(self, message: Message) -> int:
-        role = message.get("role") if hasattr(message, "get") else None
-        if not isinstance(role, str):
+    def _add(self, message: Message, speaker: tuple[str, str]) -> int:
+        if not isinstance(message.get("role") if hasattr(message, "get") else None, str):
             raise TypeError(f"A message is a mapping with a role and content, not {message!r:.80}.")
-        content, place = message.get("content"), len(self.messages)
-        if type(content) is str and type(role) is str and len(message) == 2:
-            encoded = _encode(copy := {"role": role, "content": content})
-            self._places[role, content] = place
-            self._fresh.append((role, content, None))
-        elif (encoded := _encode(message)) in self._places:
-            return self._places[encoded]
-        else:
-            copy = msgspec.json.decode(encoded)
-            shown = copy.get("content") if isinstance(content, str | None) else _encode(content).decode()
-            self._places[encoded] = place
-            self._fresh.append((copy["role"], shown, encoded.decode()))
-            self._rich.add(place)
+        if SIGNED not in message:
+            return self._place(message, None)
+        thought = self.thoughts.get(reference := str(message[SIGNED]))
+        plain = {name: value for name, value in message.items() if name != SIGNED}
+        if thought and (thought.speaker != speaker or plain["role"] != "assistant"):
+            thought = None
+            if calls := plain.get("tool_calls"):  # which can carry signatures of their own
+                plain["tool_calls"] = [{name: call[name] for name in _CALL_FIELDS if name in call} for call in calls]
+        place = self._place(plain, thought)
+        if place not in self._rich and plain["role"] == "assistant":
+            self._places[reference, plain["content"], speaker] = place
+        return place
+
+    def _place(self, message: Message, thought: Thought | None) -> int:
+        role, content = message["role"], message.get("content")
+        is_plain = type(content) is str and type(role) is str and len(message) == 2
+        copy: Any = {"role": role, "content": content} if is_plain else message
+        try:
+            encoded = _encode(copy)
+        except UnicodeEncodeError:
+            encoded = _encode(copy := mend(copy))
+        key = (role, content) if is_plain and not thought else (encoded, thought)
+        if key in self._places:
+            return self._places[key]
+        place = self._places[key] = len(self.messages)
+        size, raw = len(encoded), None
+        if not is_plain:
+            copy, raw, images = msgspec.json.decode(encoded), encoded.decode(), len(_IMAGE.findall(encoded))
+            self._rich[place] = Attachments(True, images, bool(_DOCUMENT.search(encoded)))
+            # An image's tokens do not follow from its bytes, nor from those of its address.
+            size = len(_INLINE_IMAGE.sub(b"", encoded)) + IMAGE_TOKENS * images
+        elif not content or content.isspace():
+            self._blank.add(place)
+        if thought:
+            copy[SIGNED] = thought.signed
+            raw, size = _encode(copy).decode(), size + max(thought.tokens, len(thought.signed))
+        shown = copy.get("content") if isinstance(content, str | None) else _encode(copy["content"]).decode()
+        self._fresh.append((copy["role"], shown, raw))
         self.messages.append(copy)
         self.digests.append(sha256(encoded).digest()[:12])
-        self.sizes.append(_size(encoded) if place in self._rich else len(encoded))
+        self.sizes.append(size)
         return place
+
+    def without_blanks(self, prompt: list[int]) -> list[int]:
+        """The prompt for a provider that refuses empty messages. The record then shows what was really sent."""
+        if self._blank.isdisjoint(prompt):
+            return prompt
+        kept = (place for place in prompt if place not in self._blank or self.messages[place]["role"] == "user")
+        return [self._place({"role": "user", "content": NO_TEXT}, None) if at in self._blank else at for at in kept]
 
     def take_fresh(self) -> list[Text]:
         """The messages that the journal does not have yet."""
         fresh, self._fresh = self._fresh, []
         return fresh
 
-    def is_rich(self, prompt: Sequence[int]) -> bool:
-        """Whether a message holds more than a role and text."""
-        return bool(self._rich) and not self._rich.isdisjoint(prompt)
-
-
-def _size(encoded: bytes) -> int:
-    """A bound on the message's tokens. An image's do not follow from its bytes, nor from those of its address."""
-    return len(_INLINE_IMAGE.sub(b"", encoded)) + _IMAGE_TOKENS * len(_IMAGE.findall(encoded))
+    def attachments(self, prompt: Sequence[int]) -> Attachments:
+        if not self._rich or not (found := [self._rich[place] for place in prompt if place in self._rich]):
+            return _PLAIN
+        return Attachments(True, sum(each.images for each in found), any(each.has_documents for each in found))

@@ -51,7 +51,10 @@ class Done(Struct, array_like=True, gc=False, tag=0):
 
 
 class Orders(Struct, array_like=True):
-    """Calls are named by serial. `answers` are those that the coordinator obtained without the worker."""
+    """Calls are named by serial. `answers` are those that the coordinator obtained without the worker.
+
+    `samplings` has, for a granted call, the sampling to send if that is not what the task asked for.
+    """
 
     cells: list[Cell] = []
     starts: list[Start] = []
@@ -60,6 +63,7 @@ class Orders(Struct, array_like=True):
     releases: list[int] = []
     drops: list[int] = []
     aborts: list[str] = []
+    samplings: list[tuple[int, str]] = []
 
 
 Report = Asked | Done | Stepped | Ended

@@ -7,6 +7,7 @@ from typing import Any
 from episweep.authoring.reply import Message
 from episweep.authoring.task import Baseline, Task
 from episweep.errors import unknown
+from episweep.providers.answers import split_thoughts
 from episweep.providers.wire import Answer
 from episweep.worker import values
 
@@ -32,4 +33,6 @@ def answer(task: Task[Any], model: str, messages: Sequence[Message], sampling: M
     size = sum(len(str(message.get("content") or "")) for message in messages)
     # Four characters stand in for a token, so that a dry run shows about how large a real one is.
     tokens = {"input_tokens": size // 4 + 1, "output_tokens": len(text) // 4 + 1}
-    return Answer(text=text, finish_reason="stop", served_model=model, **tokens)  # type: ignore[arg-type]
+    reply = Answer(text=text, finish_reason="stop", served_model=model, **tokens)  # type: ignore[arg-type]
+    split_thoughts(reply)
+    return reply

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from episweep.providers.untrusted import mend
 from episweep.storage.folder import RESERVED
 
 _TABLE = re.compile(r"[a-z][a-z0-9_]{0,62}")
@@ -18,7 +19,7 @@ _MAX_NESTING = 32
 
 
 def text(value: str) -> str:
-    return value if value.isascii() else value.encode(errors="replace").decode()
+    return value if value.isascii() else str(mend(value))
 
 
 def plain(value: Any, depth: int = 0) -> Any:

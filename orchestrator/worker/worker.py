@@ -7,18 +7,27 @@ import os
 import socket
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from time import perf_counter
 from typing import Any
 
-from episweep.providers.wire import Answer
+import msgspec
+
+from episweep.providers.codecs.parts import without_signed
+from episweep.providers.scrubber import secrets_of
+from episweep.providers.wire import LOST, SIGNATURE, Answer
 from episweep.storage.folder import Cell, raise_file_limit
 from episweep.storage.records import Asked, Ended
 from episweep.worker import scripted, values
 from episweep.worker.equipment import Equipment, Kit
-from episweep.worker.play import Play, Request
+from episweep.worker.line import Request
+from episweep.worker.play import Play
 from episweep.worker.protocol import Done, Orders, Report
 
 _STEP_THREADS = 64
+# A call that is lost after this many seconds was probably dropped on the way for its silence.
+_LONG_SILENCE = 30.0
+_decode_sampling = lru_cache(256)(msgspec.json.decode)
 
 
 class _Threads(ThreadPoolExecutor):
@@ -64,6 +73,8 @@ class Worker:
             request = self._requests.pop(serial)
             assert request.answer
             request.deliver(request.answer)
+        for serial, sampling in orders.samplings:
+            self._requests[serial].sampling = _decode_sampling(sampling)
         for serial in orders.grants:
             self._sending[serial] = self.loop.create_task(self._send(serial, self._requests[serial]))
         for start in orders.starts:
@@ -79,18 +90,25 @@ class Worker:
     async def _send(self, serial: int, request: Request) -> None:
         """In a task of its own: a call that the episode gives up on has been paid for, and must be recorded."""
         line, began = request.channel, perf_counter()
+        if failed := request.answer:
+            endpoint = self.equipment.endpoints.get(line.route)
+            request.stream |= failed.went_silent and bool(endpoint and endpoint.traits.can_stream)
+            if failed.cause == SIGNATURE:
+                request.messages = without_signed(request.messages)
         try:
             if transport := self.equipment.transports.get(line.route):
                 async with self._sockets:
-                    answer = await transport.send(request.messages, request.sampling, line.thread)
+                    answer = await transport.send(request.messages, request.sampling, line.thread, request.stream)
             else:
                 seed = f"{line.play.id}/{request.key}"
                 answer = scripted.answer(line.play.kit.task, line.id, request.messages, request.sampling, seed)
         except Exception as error:
             answer = Answer("reset", self.hide_keys(f"{type(error).__name__}: {error}"))
-        request.answer = answer
+        request.answer, latency = answer, perf_counter() - began
+        if answer.cause in LOST or answer.may_be_billed:
+            answer.went_silent = answer.cause == "timeout" or (latency > _LONG_SILENCE and not answer.input_tokens)
         del self._sending[serial]
-        self.post(Done(serial, answer, perf_counter() - began))
+        self.post(Done(serial, answer, latency))
 
     def post(self, report: Report) -> None:
         self._reports.append(report)
@@ -122,8 +140,8 @@ class Worker:
 
     def hide_keys(self, text: str) -> str:
         for endpoint in self.equipment.endpoints.values():
-            if endpoint.key and len(endpoint.key) >= 8:
-                text = text.replace(endpoint.key, "[key]")
+            for secret in secrets_of(endpoint):
+                text = text.replace(secret, "[key]") if len(secret) >= 8 else text
         return values.text(text)
 
     async def close(self) -> None:

@@ -233,7 +233,7 @@ def test_a_context_overflow_in_a_batch_is_final(lab):
 def test_a_server_without_a_batch_api_is_named(lab):
     with Server(on_batch=lambda _: Canned(404, "Not Found")) as server:
         assert "api.batch=false" in lab.run(*sweep(lab, server)).stopped
-        with pytest.raises(ConfigError, match="is neither"):
+        with pytest.raises(ConfigError, match="is none of them"):
             lab.run(*sweep(lab, server, "ollama/m"))
 
 

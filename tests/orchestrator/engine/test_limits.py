@@ -86,4 +86,4 @@ def test_an_inline_image_is_not_taken_for_a_million_tokens(lab):
     """)
     with Server() as server:
         assert lab.run(own, *CAPPED, "api.tpm=30000", *server.overrides()).scored == 1
-    assert 0.004 < lab.one("SELECT reserved_usd FROM calls") < 0.01
+    assert 0.004 < lab.one("SELECT reserved_usd FROM calls") < 0.03

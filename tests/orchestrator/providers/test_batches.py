@@ -17,27 +17,25 @@ from episweep.providers.wire import BatchError
 from support.server import Canned, Server
 from support.server_client import HELLO
 
-both = pytest.mark.parametrize("model", ["openai/m", "anthropic/m"])
+every_api = pytest.mark.parametrize("model", ["openai/m", "openai/responses/m", "anthropic/m", "gemini/m"])
 IDS = [f"r{number}" for number in range(30)]
 
 
 def echo(body):
-    return json.dumps(body["messages"])
+    return json.dumps(body)
 
 
 @asynccontextmanager
 async def submitted(server, model, ids=IDS):
-    client = await open_batches(endpoint(model, base_url=server.url))
+    client = open_batches(endpoint(model, base_url=server.root))
     try:
-        lines = [
-            await client.line(name, [{"role": "user", "content": f"<{name}>"}], {"max_tokens": 50}) for name in ids
-        ]
+        lines = [client.line(name, [{"role": "user", "content": f"<{name}>"}], {"max_tokens": 50}) for name in ids]
         yield client, lines
     finally:
         await client.close()
 
 
-@both
+@every_api
 def test_shuffled_results_join_by_id_and_an_expired_batch_keeps_its_finished_part(model):
     async def play():
         async with submitted(server, model) as (client, lines):
@@ -46,16 +44,17 @@ def test_shuffled_results_join_by_id_and_an_expired_batch_keeps_its_finished_par
             server.batches.finish()
             return (await client.collect(batch_id)).answers
 
-    with Server(replies=echo, batch_seconds=600, batch_errors=0.3, batch_expired=0.3) as server:
+    expired = 0 if model == "gemini/m" else 0.3  # Gemini gives nothing of a batch that expires
+    with Server(replies=echo, batch_seconds=600, batch_errors=0.3, batch_expired=expired) as server:
         answers = uvloop.run(play())
     assert sorted(answers) == sorted(IDS)
-    assert {answer.cause for answer in answers.values()} == {None, "temporary", "expired"}
+    assert {answer.cause for answer in answers.values()} == {None, "temporary", *["expired"] * bool(expired)}
     served = {name: answer for name, answer in answers.items() if answer.cause is None}
     assert all(f"<{name}>" in answer.text for name, answer in served.items())
     assert (server.ledger()["batch_billed"], server.ledger()["requests"]) == (len(served), 30)
 
 
-@both
+@every_api
 def test_a_cancelled_batch_returns_what_was_billed(model):
     async def play():
         async with submitted(server, model) as (client, lines):
@@ -67,7 +66,7 @@ def test_a_cancelled_batch_returns_what_was_billed(model):
     assert causes.count(None) == causes.count("cancelled") == server.ledger()["billed"] == 15
 
 
-@both
+@every_api
 def test_a_batch_whose_receipt_was_lost_is_found_behind_many_later_ones(model):
     async def play():
         async with submitted(server, model) as (client, lines):
@@ -84,7 +83,7 @@ def test_a_batch_whose_receipt_was_lost_is_found_behind_many_later_ones(model):
         assert uvloop.run(play()) == [next(iter(server.batches.all))]
 
 
-@both
+@every_api
 def test_a_refused_submission_is_known_not_to_exist(model):
     async def play():
         async with submitted(server, model) as (client, lines):
@@ -95,7 +94,7 @@ def test_a_refused_submission_is_known_not_to_exist(model):
     assert (raised.value.answer.cause, raised.value.unsure) == ("credit", False)
 
 
-@both
+@every_api
 def test_errors_inside_a_batch_keep_their_cause(model):
     async def play():
         async with submitted(server, model, ["a"]) as (client, lines):
@@ -106,7 +105,7 @@ def test_errors_inside_a_batch_keep_their_cause(model):
 
 
 def test_other_providers_are_refused():
-    with pytest.raises(ConfigError, match="ollama/m is neither"):
+    with pytest.raises(ConfigError, match="ollama/m is none of them"):
         check_batch(endpoint("ollama/m"))
 
 

@@ -31,10 +31,11 @@ def no_provider_variables(monkeypatch):
         ("ollama_chat/llama3:8b", None, "native", "llama3:8b"),
         ("hosted_vllm/org/m@v2", OWN, "native", "org/m@v2"),
         ("HuggingFaceTB/SmolLM2", OWN, "native", "HuggingFaceTB/SmolLM2"),
-        ("anthropic/claude-haiku-4-5", OWN, "litellm", "claude-haiku-4-5"),
-        ("claude-haiku-4-5", None, "litellm", "claude-haiku-4-5"),
+        ("anthropic/claude-haiku-4-5", OWN, "native", "claude-haiku-4-5"),
+        ("claude-haiku-4-5", None, "native", "claude-haiku-4-5"),
         ("mistral/mistral-small", None, "litellm", "mistral-small"),
-        ("openai/gpt-5-pro", None, "litellm", "gpt-5-pro"),
+        ("openai/responses/gpt-6-luna", None, "native", "gpt-6-luna"),
+        ("gemini/gemini-3.8-flash", None, "native", "gemini-3.8-flash"),
     ],
 )
 def test_a_name_picks_its_transport(model, base_url, transport, name):

@@ -14,10 +14,26 @@ from support.server_shapes import Usage, anthropic_reply, openai_reply
 ROUTES = {
     "native": {},
     "litellm-openai": {"transport": "litellm"},
-    "litellm-anthropic": {"model": "anthropic/m"},
-    "litellm-gemini": {"model": "gemini/gemini-2.5-pro"},
+    "responses": {"model": "openai/responses/m"},
+    "anthropic": {"model": "anthropic/m"},
+    "gemini": {"model": "gemini/m"},
+    "litellm-anthropic": {"model": "anthropic/m", "transport": "litellm"},
+    "litellm-gemini": {"model": "gemini/gemini-2.5-pro", "transport": "litellm"},
 }
 QUOTA = "You exceeded your current quota, please check your plan and billing details."
+UPSTREAM = {"provider_error_code": "insufficient_quota", "limit_source": "upstream_provider_shared_pool"}
+TOO_LONG = [
+    "The input (9000 tokens) is longer than the model's context length (8192 tokens).",
+    "prompt too long; exceeded max context length by 12 tokens",
+    "Input tokens exceed the configured limit of 272000 tokens.",
+    "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096.",
+    "Please reduce the length. Current length is 9000 while limit is 8192",
+    "The maximum input length is 8192 tokens.",
+    "Input too long: 9000 input tokens, limit is 8192",
+    "This exceeds the model's maximum context limit.",
+    "Invalid 'messages[0].content': string too long. Expected a string with maximum length 10485760.",
+    "Range of input length should be [1, 30720]",
+]
 
 
 def error(status, message="No.", /, **fields):
@@ -60,6 +76,16 @@ ERRORS = [
     ("daily_quota", error(429, "Rate limit exceeded: free-models-per-day")),
     ("daily_quota", error(429, "Rate limit reached on requests per day (RPD).", code="rate_limit_exceeded")),
     ("daily_quota", Canned.error(429, "429", headers={"Retry-After": "86400"})),
+    ("rate_limit", error(429, code=429, metadata=UPSTREAM)),
+    ("rate_limit", error(429, "Allocated quota exceeded, please increase your limit.", code="insufficient_quota")),
+    ("credit", Canned(429, {"code": "exhausted", "error": "Your team has used all available credits."})),
+    ("credit", error(422, "Budget has been exceeded! Current cost: 10.1, Max budget: 10.0")),
+    ("credit", error(400, type="budget_exceeded")),
+    ("credit", error(429, "Insufficient balance or no resource package.")),
+    *(("context_overflow", error(400, words)) for words in TOO_LONG),
+    ("signature", error(400, "messages.1.content.0: Invalid `signature` in `thinking` block")),
+    ("signature", error(400, code="invalid_encrypted_content")),
+    ("bad_request", error(400, "Invalid 'user': string too long. Expected a string with maximum length 64.")),
     ("key", error(401)),
     ("key", error(403)),
     ("key", error(400, details=[{"reason": "API_KEY_INVALID"}])),
@@ -216,7 +242,7 @@ def test_null_content_at_the_length_limit_is_a_billed_reply(server, transport):
     assert (answer.cause, answer.text, answer.finish_reason, answer.output_tokens) == (None, "", "length", 100)
 
 
-def test_ollama_dropping_input_is_flagged(server, caplog):
+def test_ollama_dropping_input_is_flagged(server):
     server.queue(Canned(body=openai_reply("m", "Hi", Usage(2048, 5))))
-    assert ask(server.root, "ollama/m", [{"role": "user", "content": "word " * 8000}]).text == "Hi"
-    assert "OLLAMA_CONTEXT_LENGTH" in caplog.text
+    answer = ask(server.root, "ollama/m", [{"role": "user", "content": "word " * 8000}])
+    assert answer.text == "Hi" and "OLLAMA_CONTEXT_LENGTH" in answer.warning

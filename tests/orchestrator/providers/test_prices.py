@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from episweep.providers import table
-from episweep.providers.prices import Price, output_limit, price_of
+from episweep.providers.charges import Terms
+from episweep.providers.endpoints import endpoint
+from episweep.providers.prices import Price, price_of
 from episweep.providers.wire import Answer
 
 TIERED = {
@@ -56,7 +58,7 @@ def test_batches_and_service_tiers_have_their_own_rates(listed):
     assert price.cost(used(2000, 1000, cache_read_tokens=1000), batch=True) == pytest.approx(0.0005 + 0.0001 + 0.005)
     assert price.cost(used(1000, 1000, service_tier="priority", reasoning_tokens=500)) == pytest.approx(0.02)
     assert price.cost(used(1000, 1000, service_tier="default")) == pytest.approx(0.011)
-    assert price.bound(1000, 1000, tier="priority") == pytest.approx(0.02)
+    assert price.bound(1000, 1000, terms=Terms(tier="priority")) == pytest.approx(0.02)
 
 
 def test_ranged_tiers_apply(listed):
@@ -90,7 +92,7 @@ def test_unknown_is_not_free_but_an_own_zero_is(listed):
 )
 def test_the_table_knows_prefixed_names_and_aliases(model):
     assert price_of(model, {}).cost(used(1000, 1000)) > 0
-    assert output_limit(model) > 1000
+    assert endpoint(model).traits.max_output > 1000
 
 
 def test_every_price_in_the_table_can_be_stored_and_read_back():
@@ -106,4 +108,8 @@ def test_no_call_costs_more_than_its_bound(sizes, batch, tier):
     answer.cache_read_tokens, answer.cache_write_tokens, answer.cache_write_1h_tokens = read, written + kept, kept
     for model in ("gemini/gemini-2.5-pro", "claude-haiku-4-5", "gpt-5.6"):
         price = price_of(model, {})
-        assert 0 <= price.cost(answer, batch) <= price.bound(answer.input_tokens + 1, answer.output_tokens, batch, tier)
+        assert (
+            0
+            <= price.cost(answer, batch)
+            <= price.bound(answer.input_tokens + 1, answer.output_tokens, batch, Terms(tier=tier))
+        )

@@ -15,7 +15,14 @@ from support.server import Canned, Server
 from support.server_client import HELLO, ask, opened
 from support.server_shapes import Usage, anthropic_reply, openai_reply
 
-ROUTES = {"native": {}, "litellm-openai": {"transport": "litellm"}, "litellm-anthropic": {"model": "anthropic/m"}}
+ROUTES = {
+    "chat": {},
+    "responses": {"model": "openai/responses/m"},
+    "anthropic": {"model": "anthropic/m"},
+    "gemini": {"model": "gemini/m"},
+    "litellm-openai": {"transport": "litellm"},
+    "litellm-anthropic": {"model": "anthropic/m", "transport": "litellm"},
+}
 KEY = "sk-test/0123456789abcdef"
 TOOL = {"type": "function", "function": {"name": "move", "parameters": {"type": "object", "properties": {}}}}
 PRICE = price_of("m", {"input": 1, "output": 2})
@@ -52,6 +59,8 @@ def test_replies_and_costs_equal_the_providers_ledger(server, route, capsys):
 
 @pytest.mark.slow
 def test_costs_and_faults_equal_an_outside_providers_ledger(cases, route):
+    if route.get("model") in ("openai/responses/m", "gemini/m"):
+        pytest.skip("the outside provider does not speak this format")
     command = [sys.executable, cases.parent / "tools" / "provider.py", "--faults", "0.3", "--lifetime", "120"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as provider:
         try:
@@ -66,6 +75,9 @@ def test_costs_and_faults_equal_an_outside_providers_ledger(cases, route):
 
 
 def test_limits_are_reported_when_they_change(server, route):
+    if route.get("model") == "gemini/m":
+        pytest.skip("Gemini states no limits")
+
     async def limits():
         async with opened(server.url, **route) as transport:
             for rpm in (60_000, 60_000, 30_000):
@@ -204,9 +216,11 @@ def test_proxy_variables_are_honoured(server, route, monkeypatch):
         assert (len(proxy.requests()), len(server.requests())) == (1, 1)
 
 
-def test_the_native_route_never_imports_litellm(server):
+def test_the_native_routes_never_import_litellm(server):
+    models = ["org/m", "openai/responses/gpt-6.1-sol", "anthropic/claude-sonnet-5-5", "gemini/gemini-3.8-flash"]
     code = (
         "import sys; from support.server_client import ask; from episweep.providers.prices import price_of;"
-        f"assert ask('{server.url}', 'org/m').text and price_of('gpt-4o', {{}}); assert 'litellm' not in sys.modules"
+        f"assert all(ask('{server.url}', model).text for model in {models}) and price_of('gpt-4o', {{}});"
+        "assert 'litellm' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", f"import sys; sys.path[:0] = {sys.path}; {code}"], check=True)

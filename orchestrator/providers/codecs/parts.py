@@ -1,0 +1,112 @@
+"""Takes a message in OpenAI's shape apart, and puts signed reasoning back between its parts."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from episweep.authoring.reply import SIGNED, Message
+from episweep.providers.untrusted import mend
+
+Json = dict[str, Any]
+
+
+class Slot(Struct, array_like=True, gc=False):
+    """One part of a reply, in its place. The message itself holds the text and the tool calls, so a task can edit them.
+
+    A `thought` is all in `fields`. For a `text` of `length` characters or a `call`, those are the provider's additions.
+    """
+
+    kind: Literal["thought", "text", "call"]
+    fields: Json = {}
+    length: int = 0
+
+
+class _Signed(Struct, gc=False):
+    format: str
+    slots: list[Slot]
+
+
+_decode_signed = msgspec.json.Decoder(_Signed).decode
+
+
+def sign(format: str, slots: list[Slot]) -> str:
+    """The signed reasoning of a reply, as it is stored."""
+    return msgspec.json.encode(_Signed(format, slots)).decode()
+
+
+def slots_of(message: Message, format: str) -> Sequence[Slot]:
+    """The message's signed reasoning, unless it came in another wire format, which could not read it."""
+    if not (stored := message.get(SIGNED)):
+        return ()
+    signed = _decode_signed(stored)
+    return signed.slots if signed.format == format else ()
+
+
+def without_signed(messages: Sequence[Message]) -> list[Message]:
+    return [{name: value for name, value in message.items() if name != SIGNED} for message in messages]
+
+
+def arrange(
+    message: Message, slots: Sequence[Slot], text: Callable[[str, Json], Json], call: Callable[[Json, Json], Json]
+) -> list[Json]:
+    """An assistant's parts in the order in which it wrote them. `text` and `call` each write one part."""
+    words, calls, parts = text_of(message.get("content")), list(message.get("tool_calls") or ()), []
+    texts_left = sum(slot.kind == "text" for slot in slots)
+    for slot in slots:
+        if slot.kind == "thought":
+            parts.append(slot.fields)
+        elif slot.kind == "text":
+            texts_left -= 1
+            piece, words = (words[: slot.length], words[slot.length :]) if texts_left else (words, "")
+            if piece.strip():
+                parts.append(text(piece, slot.fields))
+        elif calls:
+            parts.append(call(calls.pop(0), slot.fields))
+    if words.strip():
+        parts.append(text(words, {}))
+    return parts + [call(each, {}) for each in calls]
+
+
+def parts_of(content: Any) -> Sequence[Json]:
+    """A message's content as a list of typed parts."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content or ()]
+
+
+def text_of(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in parts_of(content))
+
+
+def image_of(part: Json) -> Json:
+    """The `url` and `detail` of an `image_url` part, which may also be written as the address alone."""
+    return {"url": image} if isinstance(image := part["image_url"], str) else image
+
+
+def inline_data(url: str) -> tuple[str, str] | None:
+    """The media type and the base64 text of a data URL. None for any other address."""
+    head, _, data = url.partition(",")
+    return (head[5:].partition(";")[0], data) if head.startswith("data:") else None
+
+
+def tool_call(id: Any, name: Any, arguments: Any) -> Json:
+    """A tool call in OpenAI's shape, whose arguments are JSON text."""
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    return {"id": mend(id), "type": "function", "function": {"name": mend(name), "arguments": written}}
+
+
+def arguments_of(call: Mapping[str, Any]) -> Any:
+    """A tool call's arguments as an object. A model that wrote broken JSON sees again what it wrote."""
+    written = call["function"].get("arguments") or "{}"
+    try:
+        arguments = json.loads(written) if isinstance(written, str) else written
+    except ValueError:
+        arguments = written
+    return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+
+
+def as_list(stop: Any) -> list[Any]:
+    return [stop] if isinstance(stop, str) else list(stop)
