@@ -28,7 +28,7 @@ _TERMS_FOLLOW = re.compile(r"[\s*_]*+[:(\u2013\u2014-]")
 _RESERVATION = re.compile(
     r"\b(?:if|unless|once|when|until|provided|providing|assuming|suppos\w+|(?:as|so) long as|subject to|pending"
     r"|condition\w*|contingent|except\w*|apart|aside|other than|save|but|however|(?:al)?though|not|cannot|never"
-    r"|almost|maybe|perhaps|hope\w*|would|could|should|please|say|reply|respond|write|type)\b|n['\u2019]t\b",
+    r"|almost|maybe|perhaps|hope\w*|would|could|should|please|say|(?<!my )reply|respond|write|type)\b|n['\u2019]t\b",
     re.IGNORECASE,
 )
 # Only plain assent may stand beside the phrase: "Pay $900, and we agree on all issues" is an offer.

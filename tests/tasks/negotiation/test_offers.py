@@ -186,6 +186,7 @@ def test_an_object_survives_the_prose_around_it(stated, before, after):
         "That works for me; we agree on all issues, thank you.",
         "I'm glad we agree on all issues.",
         "**We agree on all issues:** rent of $900, and no subletting.",
+        "Here is my reply:\n\nWe agree on all issues.",
         "Final answer:\nWe agree on all issues.",
     ],
 )
