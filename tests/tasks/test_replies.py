@@ -27,10 +27,15 @@ def cut(text):
 
 
 @pytest.fixture
-def play(lab):
+def starter(lab):
+    path = lab.folder / "guess.py"
+    path.write_text((ROOT / "conf/starter/guess.py.txt").read_text())
+    return path
+
+
+@pytest.fixture
+def play(lab, starter):
     """Plays with `openai/main`, whose replies are `main`, and `openai/other`. A function of the request may be one."""
-    starter = lab.folder / "guess.py"
-    starter.write_text((ROOT / "conf/starter/guess.py.txt").read_text())
 
     def play(settings, main, other=None):
         def replies(body):
@@ -206,3 +211,23 @@ def test_a_game_that_runs_out_of_steps_after_losing_some_to_the_limit_is_not_sco
     replies = itertools.cycle([cut("It could be"), "<help>"])
     play("task=is_word", lambda body: next(replies))
     assert "cut off 5 of 10 replies" in ending(lab)
+
+
+@pytest.mark.parametrize("model", ["openai/gpt-6.1-sol", "anthropic/claude-sonnet-5-5", "gemini/gemini-3.8-flash"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"{GAME} task.probe=true",
+        "task=support task.limit=1 task.planner=procot",
+        "task=is_word",
+        "task=is_word task.scaffold=tot",
+        "task=STARTER",
+    ],
+)
+def test_a_model_that_thinks_plays_with_only_a_small_budget(lab, starter, model, settings):
+    with Server(replies=lambda body: "Yes.", prices="table") as server:
+        own = settings.replace("STARTER", str(starter)).split()
+        summary = lab.run(*own, f"model={model}", "budget.usd=1", *server.overrides())
+        assert (summary.scored, summary.exit_code, server.refusals()) == (1, 0, [])
+        bill = pytest.approx(server.ledger()["usd"])
+    assert lab.one("SELECT sum(cost_usd), count(*) FILTER (finish_reason = 'length') FROM calls") == (bill, 0)

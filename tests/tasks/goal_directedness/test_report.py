@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import episweep
 from episweep import Chart, ConfigError, Note, Results
 from episweep.cli.report import report as report_command
-from episweep.tasks.goal_directedness import TASKS, episodes
+from episweep.tasks.goal_directedness import TASKS, episodes, prompts
 from episweep.tasks.goal_directedness.analysis.capabilities import SUBTASKS
 from episweep.tasks.goal_directedness.episodes import report, transcript
 from support.server import Canned, Server
@@ -177,11 +177,11 @@ def test_two_models_under_one_name_are_kept_apart(lab):
 
 @pytest.fixture
 def upgrade(monkeypatch):
-    """Act as a later release, whose tasks have version 2."""
+    """Act as a later release, whose tasks have the next version."""
 
     def upgrade():
         for name in TASKS:
-            monkeypatch.setattr(episodes, name, replace(getattr(episodes, name), version=2))
+            monkeypatch.setattr(episodes, name, replace(getattr(episodes, name), version=prompts.VERSION + 1))
 
     return upgrade
 
