@@ -59,7 +59,7 @@ def compare(run: Path, settings: tuple[str, ...], form: str, cells: bool) -> Non
     KEY is model, task, task.NAME, roles.NAME or sampling.NAME. Each KEY=VALUE narrows the cells.
 
     \b
-    episweep compare runs/rounds task.max_rounds=5,10 model=openai/gpt-4o-mini
+    episweep compare runs/rounds task.max_rounds=5,10 model=openai/gpt-6-luna
     """
     with one_run(run) as results:
         contrast = comparison.parse(settings, comparison.choices(comparison.settings_by_cell(results)))

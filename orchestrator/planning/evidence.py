@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from episweep.planning.rehearsal import REPLY_TOKENS, cap_of, latency_of, rehearse
+from episweep.planning.rehearsal import REPLY_TOKENS, cap_of, latency_of, rehearse, thinks
 from episweep.planning.samples import Sample, Use, earlier
 from episweep.storage.folder import Cell, Plan
 from episweep.sweep.cells import recipe_of
@@ -75,6 +75,7 @@ class Witnesses:
             (role, players[name] if players[name].id.startswith(scripted.PREFIX) else cap_of(players[name].sampling))
             for role, name in [("", cell.model), *cell.roles.items()]
         ]
+        caps += [(name, None) for name, player in players.items() if thinks(self._project, name, player)]
         if (key := (cell.task, _settings(cell), cell.cases, repr(caps))) not in self._made:
             self._made[key] = self._stand_in(cell, self._known[cell.task])
         return self._made[key]

@@ -18,13 +18,18 @@ import msgspec
 from episweep.authoring.episode import Case, Episode
 from episweep.authoring.reply import Message, Reply, Usage
 from episweep.planning.samples import Sample, Use
+from episweep.providers.charges import LIMITS
+from episweep.providers.endpoints import endpoint
+from episweep.providers.traits import will_think
 from episweep.storage import seeds
 from episweep.storage.folder import Cell
-from episweep.sweep.cells import recipe_of, restore
+from episweep.sweep.cells import Player, recipe_of, restore
 from episweep.sweep.project import Project
 from episweep.worker import scripted
 
 REPLY_TOKENS = (20, 800)
+# A model that is known to think does so for this many times a placeholder's tokens.
+_THOUGHT = 3
 _EPISODES = 4
 _PATIENCE = 3.0
 
@@ -35,6 +40,13 @@ class _Curtain(BaseException):
 
 def cap_of(sampling: Mapping[str, Any]) -> int | None:
     return sampling.get("max_completion_tokens") or sampling.get("max_tokens")
+
+
+def thinks(project: Project, name: str, player: Player) -> bool:
+    """Whether the model is known to spend tokens on thought."""
+    if player.id.startswith(scripted.PREFIX):
+        return False
+    return will_think(endpoint(player.id, base_url=project.api(name).base_url).traits, player.sampling)
 
 
 def latency_of(output_tokens: float) -> float:
@@ -81,6 +93,7 @@ class _Stage:
         self.without_limit: set[str] = set()
         self._uses: dict[str, Use] = {}
         self._sample = Sample(0, None, [])
+        self._thinkers = {name for name, player in self._recipe.players.items() if thinks(project, name, player)}
 
     async def play(self) -> list[Sample]:
         project, cell, recipe = self._project, self._cell, self._recipe
@@ -100,24 +113,29 @@ class _Stage:
         model = self._cell.roles.get(role, self._cell.model)
         return _Channel(self, role, model, self._recipe.players[model].sampling)
 
-    async def answer(self, role: str, model: str, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Reply:
+    async def answer(
+        self, role: str, model: str, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]
+    ) -> Reply:
         if self.calls_left <= 0:
             raise _Curtain
         self.calls_left -= 1
         if not cap_of(sampling):
             self.without_limit.add(model)
         sample, id = self._sample, self._recipe.players[model].id
+        thought = _THOUGHT * self._reply_tokens if model in self._thinkers else 0
         if id.startswith(scripted.PREFIX):
             sent = {name: value for name, value in sampling.items() if value is not None}
             text, latency = scripted.answer(self._task, id, messages, sent, str(self.calls_left)).text or "", 0.0
         else:
             text = "and " * min(self._reply_tokens, cap_of(sampling) or self._reply_tokens)
-            latency = latency_of(len(text) / 4)
+            if (cap := cap_of(sampling)) and defaults.isdisjoint(LIMITS):  # only a default gets room on top
+                thought = min(thought, cap - len(text) // 4)
+            latency = latency_of(len(text) / 4 + thought)
         usage = Usage(sum(len(str(message.get("content") or "")) // 4 + 4 for message in messages), len(text) // 4)
         use = self._uses.setdefault(role, Use(role))
         use.calls, use.latency = use.calls + 1, use.latency + latency
         use.input = (use.input or 0) + (usage.input_tokens or 0)
-        use.output = (use.output or 0) + (usage.output_tokens or 0)
+        use.output = (use.output or 0) + (usage.output_tokens or 0) + thought
         depth, ends = sample.depth + 1, sample.seconds + latency
         # Calls that are asked together get to start before this one ends, and so count as one step in time.
         await asyncio.sleep(0)
@@ -142,7 +160,7 @@ class _Channel:
     sampling: Mapping[str, Any]
 
     async def call(self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]) -> Reply:
-        return await self.stage.answer(self.role, self.model, messages, sampling)
+        return await self.stage.answer(self.role, self.model, messages, sampling, defaults)
 
     def took_text(self, reply: Reply) -> None:
         """A placeholder is never cut off."""

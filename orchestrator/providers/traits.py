@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from datetime import date, timedelta
+from functools import cache
 from typing import Any
 
 from episweep.providers import table
@@ -27,6 +28,7 @@ def is_openai_model(name: str) -> bool:
     return _OPENAI_NAME.match(name) is not None
 
 
+@cache
 def traits_of(model: str, provider: str, name: str, *, own_url: bool) -> Traits:
     """A model's traits from LiteLLM's table. At the user's own address, an unlisted OpenAI name can be any model."""
     listed = table.entry(model) or table.makers_entry(model)
