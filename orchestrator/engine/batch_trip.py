@@ -306,7 +306,7 @@ class Trip:
         # Nothing here awaits, so the whole batch goes into one frame of the journal, which counts whole or not at all.
         for entry, call in zip(self._entries, self._land(), strict=True):
             asked, answer = entry.asked, results.answers.get(entry.custom_id, results.otherwise)
-            answer = coordinator.calls.review(asked, self._route, answer)
+            answer = coordinator.calls.review(asked, self._route, answer, call)
             sent = Sent(asked.episode, asked.serial, docket.at, base_url, entry.reserved_usd, docket.batch_id)
             coordinator.purse.reserve(entry.reserved_usd or 0.0)
             coordinator.calls.in_flight += 1

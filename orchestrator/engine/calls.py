@@ -70,7 +70,7 @@ class Calls:
     def _fit(self, call: Call) -> None:
         """Fit the task's defaults to the model, and journal the request as it will be sent."""
         asked, route = call.asked, call.route
-        fitted = route.fitter.fit(call.wanted, asked.defaults)
+        fitted = route.fitter.fit(call.wanted, asked.defaults, call.ceiling)
         asked.sampling, asked.max_tokens, asked.visible_limit = (
             fitted.sampling,
             fitted.terms.max_tokens,
@@ -148,17 +148,24 @@ class Calls:
             rest = quota.refuse(call.sent_at or now, min(answer.retry_after or 0, _LONGEST_WAIT), now)
         else:
             quota.settle(call.charge, None)
-        answer = self.review(call.asked, route, answer)
+        answer = self.review(call.asked, route, answer, call)
         self.book(call, answer, latency)
         self.conclude(call, answer, now, rest)
 
-    def review(self, asked: Asked, route: Route, answer: Answer) -> Answer:
-        """The answer as it is to be booked. If it shows that the request did not fit the model, it is no reply."""
-        is_cut = answer.cause is None and answer.finish_reason == "length"
-        if not (is_cut or answer.cause == "bad_request"):
+    def review(self, asked: Asked, route: Route, answer: Answer, call: Call | None) -> Answer:
+        """The answer as it is to be booked. If a better fit to the model would have avoided it, it is no reply.
+
+        `call` is None for a batch's answer whose episode is not in play.
+        """
+        if not (answer.cause or answer.finish_reason == "length") or not route.fitter.learn(asked, answer):
             return answer
-        if not route.fitter.learn(asked.sampling, asked.defaults, asked.visible_limit, answer):
-            return answer
+        if call:
+            if answer.cause == "context_overflow":
+                call.ceiling = (asked.max_tokens or 0) // 2
+            if route.fitter.fit(call.wanted, asked.defaults, call.ceiling).sampling == asked.sampling:
+                return answer
+        if not answer.cause:
+            self._coordinator.notices.once(f"{route.name} thinks before it answers, so default limits get room on top.")
         return replace(answer, cause=REFIT, error=answer.error or "The model's thoughts used up the output limit.")
 
     def book(self, call: Call, answer: Answer, latency: float | None, batch: bool = False) -> None:

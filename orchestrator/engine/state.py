@@ -110,6 +110,7 @@ class Call:
     first_at: float | None = None
     failures: int = 0
     silences: int = 0
+    ceiling: int | None = None  # what its prompt leaves of the context window for a default output limit
     is_unsigned: bool = False  # the provider refused its signed reasoning
     failed_at: float | None = None  # its first failure
     trip: "Trip | None" = None  # the provider's batch that it is in

@@ -67,8 +67,10 @@ class Prompts:
             try:
                 if len(message) == 2:
                     place = known.get((message["role"], message["content"]))
+                elif len(message) == 3:
+                    place = known.get((message["role"], message["content"], message[SIGNED], speaker))
                 else:
-                    place = known.get((message[SIGNED], message["content"], speaker)) if len(message) == 3 else None
+                    place = None
             except (KeyError, TypeError):
                 place = None
             prompt.append(self._add(message, speaker) if place is None else place)
@@ -86,8 +88,8 @@ class Prompts:
             if calls := plain.get("tool_calls"):  # which can carry signatures of their own
                 plain["tool_calls"] = [{name: call[name] for name in _CALL_FIELDS if name in call} for call in calls]
         place = self._place(plain, thought)
-        if place not in self._rich and plain["role"] == "assistant":
-            self._places[reference, plain["content"], speaker] = place
+        if place not in self._rich:
+            self._places[plain["role"], plain["content"], reference, speaker] = place
         return place
 
     def _place(self, message: Message, thought: Thought | None) -> int:

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from episweep import ConfigError
 from episweep.cli import main
 from episweep.providers.traits import retirement
-from support.server import Server
+from support.server import Canned, Server
 
 TODAYS = ["openai/gpt-6.1-sol", "anthropic/claude-sonnet-5-5", "gemini/gemini-3.8-flash"]
 BRIEF = """
@@ -82,6 +82,26 @@ def test_an_unlisted_model_that_thinks_gets_room_once_it_has_shown_that(lab, sty
     assert causes == ["refit"] * (1 + (thinking > 2048)) + [None, None]
     assert lab.one("SELECT cost_usd FROM episodes") == pytest.approx(server.ledger()["usd"])
     assert lab.one("SELECT metrics.words FROM episodes") > 20
+
+
+@pytest.mark.parametrize(
+    ("words", "limits"),
+    [
+        ("'max_tokens' is too large. This model's maximum context length is 4096", [4096, 2048, 1024] * 2),
+        ("max_tokens must be at most 1500", [4096, 2048, 1024, 1024]),
+    ],
+)
+def test_a_default_limit_that_a_small_server_has_no_room_for_is_lowered(lab, words, limits):
+    with Server(replies=lambda body: Canned.error(400, "", words) if body["max_tokens"] > 1500 else None) as server:
+        assert lab.run(lab.task(BRIEF.replace("32", "4096")), "model=m", *server.overrides()).scored == 1
+    assert [request.body["max_tokens"] for request in server.requests()] == limits
+
+
+def test_a_model_that_thinks_past_all_the_room_there_is_is_not_asked_for_ever(lab):
+    too_long = Canned.error(400, "", "max_tokens exceeds the context length")
+    with Server(thinking=5000, replies=lambda body: too_long if body["max_tokens"] > 3000 else None) as server:
+        assert lab.run(lab.task(BRIEF), "model=m", *server.overrides()).failed == 1
+    assert server.ledger()["billed"] == 4
 
 
 def test_a_talkative_model_is_cut_at_the_default_and_not_asked_again(lab, capsys):
