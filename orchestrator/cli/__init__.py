@@ -1,10 +1,12 @@
 """The `episweep` command. A command's module loads only when it runs, so that `--help` is instant."""
 
+import codecs
 import os
 import signal
 import sys
 import threading
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
@@ -76,6 +78,21 @@ def _has_stuck_step() -> bool:
 @click.version_option(__version__)
 def main() -> None:
     """Run sweeps of multi-turn language-model experiments."""
+    _load_variables(Path(".env"))
+
+
+def _load_variables(file: Path) -> None:
+    """Set the variables of a `.env` file that are not set yet. A message never quotes the file, which holds keys."""
+    from dotenv import load_dotenv
+
+    try:
+        # Windows PowerShell writes UTF-16, and Notepad may put a mark before UTF-8.
+        is_wide = file.is_file() and file.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        load_dotenv(file, override=False, encoding="utf-16" if is_wide else "utf-8-sig")
+    except OSError as error:
+        say(f"Warning: {file} is not used: {error.strerror}. Check its permissions.")
+    except ValueError:
+        say(f"Warning: {file} is not used, since it is not UTF-8 text. Save it with the encoding UTF-8.")
 
 
 def program() -> None:
