@@ -15,10 +15,35 @@ _MAX_NESTING = 20
 _NAME = re.compile(r"[A-Za-z][\w./:@+-]*")
 _FOREIGN = re.compile(r"[^\x00-\x7f]|Z(?=x\d+xZ)")
 _WORDS = {"true", "false", "null", "inf", "nan"}
+_STOP_KEYS = ("stop", "stop_sequences", "stopSequences")
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 
 def choices(key: str, text: str) -> Sequence[Any]:
     """The values that the text gives the key: several for a sweep, else one."""
+    values = _read(key, text)
+    if "\\" in text and is_sampling(key):
+        return [_with_escapes(value, key.rpartition(".")[2] in _STOP_KEYS) for value in values]
+    return values
+
+
+def is_sampling(key: str) -> bool:
+    """Whether an override's key can set a request parameter."""
+    return key.lstrip("+").partition(".")[0] in ("sampling", "models")
+
+
+def _with_escapes(value: Any, is_stop: bool) -> Any:
+    r"""Read `\n` in stop sequences, and nowhere else: other text may be a Windows path, a pattern or LaTeX."""
+    if isinstance(value, dict):
+        return {name: _with_escapes(inner, name in _STOP_KEYS) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_escapes(item, is_stop) for item in value]
+    if is_stop and isinstance(value, str):
+        return re.sub(r"\\([nrt\\])", lambda found: _ESCAPES[found[1]], value)
+    return value
+
+
+def _read(key: str, text: str) -> Sequence[Any]:
     if re.search(r"[\0\ud800-\udfff]", text):
         raise ConfigError(f"The value of {key} is not UTF-8 text. Check the encoding of the terminal or script.")
     if _NAME.fullmatch(text) and text.lower() not in _WORDS:

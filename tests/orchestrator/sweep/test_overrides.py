@@ -82,3 +82,22 @@ def test_any_text_gives_values_or_a_clear_error(pieces):
         assert len(choices("key", "".join(pieces))) >= 0
     except ConfigError as error:
         assert "key" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "expected"),
+    [
+        ("sampling.stop", r'["\n\n"]', ["\n\n"]),
+        ("sampling.stop", r'"\nUser:\t"', "\nUser:\t"),
+        ("sampling.stop", r"\r\n", "\r\n"),
+        ("sampling.stop", r'["\\newline","\boxed{"]', [r"\newline", r"\boxed{"]),
+        ("models.a.b.sampling.stop", r"['\n']", ["\n"]),
+        ("sampling.extra_body", r'{stop:["\n"],regex:"\n"}', {"stop": ["\n"], "regex": r"\n"}),
+        ("sampling.guided_regex", r'"\d+\n"', r"\d+\n"),
+        ("task.stop", r'"\n"', r"\n"),
+        ("task.file", r'"C:\new\table.csv"', r"C:\new\table.csv"),
+        ("task.formula", r'"\nabla \times \\ x"', r"\nabla \times \\ x"),
+    ],
+)
+def test_escapes_are_read_in_stop_sequences_only(key, text, expected):
+    assert choices(key, text) == [expected]
