@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import platform
 import secrets
 import shutil
 import site
@@ -10,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,8 @@ _PROMPT = {"RAY_worker_niceness": "0"}
 # Ray reads its token once in a process, so all private clusters of one process must share it.
 _TOKEN = secrets.token_hex(32)
 _OBJECT_STORE_BYTES = 256 << 20
+# As in the marker for Ray in pyproject.toml.
+_FIRST_PYTHON_WITHOUT_RAY = (3, 15)
 
 
 class Connection:
@@ -45,6 +49,7 @@ class Connection:
 
     def open(self) -> Any:
         """Gives the `ray` module. A Ray that the caller has started is used as it is."""
+        require_ray()
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             return sys.modules["ray"]
         self._is_ours = True
@@ -106,6 +111,19 @@ class Connection:
                 process.kill()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def require_ray() -> None:
+    """Refuse `engine=ray` where Ray is missing, as it is wherever Ray has no wheel."""
+    if find_spec("ray"):
+        return
+    if sys.version_info >= _FIRST_PYTHON_WITHOUT_RAY:
+        cause, remedy = f"Ray has no wheel for Python {platform.python_version()}", "install Episweep under Python 3.14"
+    elif (sys.platform, platform.machine()) == ("darwin", "x86_64"):
+        cause, remedy = "Ray has no wheel for Macs with an Intel processor", "run it on Linux or Apple silicon"
+    else:
+        cause, remedy = "Ray is not installed", "install it with `pip install ray`"
+    raise ConfigError(f"engine=ray cannot run here: {cause}. Use engine=local, or {remedy}.")
 
 
 def private_workers() -> int:
