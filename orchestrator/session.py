@@ -1,6 +1,7 @@
 """What the commands do, for Python: run, resume and rescore a sweep, or hold a run open for batch after batch."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, chdir, closing, suppress
@@ -10,20 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from episweep import servers
 from episweep.authoring.report import Results
 from episweep.engine.history import History
 from episweep.engine.prepare import prepare
+from episweep.engine.ray_start import require_ray
 from episweep.engine.routes import Routes
 from episweep.errors import ConfigError, Stopped, unknown
 from episweep.results.tables import connect
 from episweep.runner import Runner, Summary, folder_of, stored_plan
 from episweep.storage import seeds
-from episweep.storage.folder import RESERVED, Cell, is_run
+from episweep.storage.folder import RESERVED, Cell, Plan, is_run
 from episweep.storage.records import Ended, Noted
-from episweep.sweep import layers, typed
+from episweep.sweep import layers, overrides, typed
 from episweep.sweep.expand import Expansion, seeds_of
 from episweep.sweep.layers import Layers, Setting
 from episweep.sweep.project import Kept
+from episweep.upgrades import Choice, Upgrade
 from episweep.worker import values
 
 if TYPE_CHECKING:
@@ -63,15 +67,19 @@ class Session:
         self._given = self._layers.operational()
         self.folder = folder_of(self._given)
         self._runner = Runner(self.folder, self._given)
-        self._project = self._runner.project
+        self._project, self._is_staged = self._runner.project, bool(resume_with)
         try:
+            if self._given.get("engine", {}).get("name") == "ray":
+                require_ray()
             self._expansion = Expansion(self._project, self._layers)
             self._project.check_code()
             self.task, self.params, _ = self._expansion.first()
             self.swept = self._layers.swept()
             self.seed = seeds_of(self._layers.grids[0].get(("seed",), [0]))[0][0]
             if resume_with:
-                self._project.kept.resume_with, self._project.kept.directory = list(resume_with), str(Path.cwd())
+                # Consent is for one command, and must not be given again by every later `resume`.
+                command = [word for word in resume_with if not word.lstrip("+").startswith("accept_changes=")]
+                self._project.kept.resume_with, self._project.kept.directory = command, str(Path.cwd())
                 self._runner.save(self._config(self._layers))
         except BaseException:
             self._runner.close()
@@ -95,14 +103,17 @@ class Session:
         cells = expansion.cells()
         for warning in expansion.warnings:
             project.warnings.add(warning)
-        project.adopt(cells)
+        choice = Upgrade(project, self.folder).for_sweep(cells, self._is_staged)
+        project.adopt(choice.cells)
         project.check_named_models(expansion.defined)
-        return _play(self._runner, cells, self._config(chosen))
+        return _play_chosen(self._runner, choice, self._config(chosen))
 
     def play(self, trials: Iterable[Trial]) -> list[Played]:
         """Play exactly these episodes. Those that have ended are read back."""
         cells, ids = self._cells(trials)
+        cells, ids = Upgrade(self._project, self.folder).for_trials(cells, ids, self._is_staged)
         self._project.adopt(cells)
+        servers.check(self._project, self.folder, cells)
         with _watching_state(self._runner):
             summary = self._runner.play(cells, self._config(self._layers))[0]
         if summary.stopped:
@@ -119,7 +130,7 @@ class Session:
                 prepare(self._project, cells, history, Routes())
         finally:
             self._project.plan.cells = planned
-        return ids
+        return Upgrade(self._project, self.folder).earlier_ids(cells, ids)
 
     def _cells(self, trials: Iterable[Trial]) -> tuple[list[Cell], list[str]]:
         made: dict[str, tuple[Cell, dict[str | None, str]]] = {}
@@ -152,7 +163,7 @@ class Session:
                 played[row["episode_id"]] = Played(**row, metrics=metrics if row["status"] == "ok" else {}, tables={})
             for table in {name for (name,) in db.execute("SHOW TABLES").fetchall()} - RESERVED:
                 # A filter keeps the order of recording, which a join might not.
-                for row in results.rows(f'FROM "{table}" WHERE episode_id IN ?::VARCHAR[]', ids):
+                for row in results.rows(f'FROM "{table}" WHERE list_contains(?::VARCHAR[], episode_id)', ids):
                     played[row.pop("episode_id")].tables.setdefault(table, []).append(row)  # type: ignore[attr-defined]
         return [played[id] for id in ids]
 
@@ -189,9 +200,10 @@ def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
     """Finish every sweep that was run into the folder."""
     with _reopened(folder, settings, keywords) as runner:
         runner.project.check_code()
-        cells = runner.project.stored_cells()
+        words = [setting for setting in settings if isinstance(setting, str)]
+        choice = Upgrade(runner.project, runner.folder).for_resume(words)
         runner.project.check_named_models(())
-        return _play(runner, cells, _operation(runner))
+        return _play_chosen(runner, choice, _operation(runner))
 
 
 def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, list[Ended]]:
@@ -202,20 +214,39 @@ def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, l
             summary, batch = runner.play(list(project.plan.cells.values()), _operation(runner), offline=True)
         if summary.stopped:
             raise Stopped(summary.stopped, summary.exit_code)
+        scored = batch.ended - len(batch.mismatched)
+        Upgrade(project, runner.folder).note_rescoring(scored, len(batch.mismatched))
         if not batch.mismatched:
             # Every stored result is now what this code gives, so further episodes can join them.
             project.keep_sources()
             runner.save()
-        return batch.ended - len(batch.mismatched), batch.mismatched
+        return scored, batch.mismatched
 
 
 def resume_command(folder: Folder) -> tuple[list[str], chdir[str]] | None:
     """The study's command that resumes this run instead of `resume`, and where to run it."""
     if not is_run(folder := Path(folder).expanduser()):
         return None
-    kept = msgspec.convert(stored_plan(folder).settings, Kept)
+    kept = msgspec.convert((plan := stored_plan(folder)).settings, Kept)
     here = kept.directory if kept.directory and Path(kept.directory).is_dir() else "."
-    return (kept.resume_with, chdir(here)) if kept.resume_with else None
+    return ([_as_first_read(word, plan) for word in kept.resume_with], chdir(here)) if kept.resume_with else None
+
+
+def _as_first_read(word: str, plan: Plan) -> str:
+    r"""An earlier release sent `\n` in a stop sequence as typed. Its run must find the same cells again."""
+    key, _, text = word.partition("=")
+    if not (overrides.is_sampling(key) and key.endswith(".stop") and "\\" in text):
+        return word
+    stored = [sampling.get("stop") for cell in plan.cells.values() for sampling in cell.sampling.values()]
+    doubled = re.sub(r"\\+(?=[^\\'\"])", lambda found: found[0] * 2, text)
+    is_old = overrides.choices(key, text)[0] not in stored and overrides.choices(key, doubled)[0] in stored
+    return f"{key}={doubled}" if is_old else word
+
+
+def _play_chosen(runner: Runner, choice: Choice, config: dict[str, Any]) -> Summary:
+    choice.refuse_if_nothing_goes_on()
+    servers.check(runner.project, runner.folder, choice.cells)
+    return choice.complete(_play(runner, choice.cells, config))
 
 
 def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summary:

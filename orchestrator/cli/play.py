@@ -12,6 +12,7 @@ import click
 from episweep import session
 from episweep.runner import Summary, stored_plan
 from episweep.terminal import inert, money, say
+from episweep.upgrades import CONSENT
 
 _OVERRIDES = click.argument("overrides", nargs=-1, metavar="[OVERRIDE]...")
 
@@ -23,7 +24,7 @@ def run(settings: tuple[str, ...]) -> None:
     """Run a sweep into the folder `out`. On an existing run, do only what is missing.
 
     \b
-    episweep run task=negotiation model=openai/gpt-4o-mini,anthropic/claude-haiku-4-5 \\
+    episweep run task=negotiation model=openai/gpt-6-luna,anthropic/claude-sonnet-5-5 \\
         task.max_rounds=5,10 seed='range(50)' budget.usd=20 out=runs/rounds
 
     Exit codes: 0 done; 1 some episodes failed; 2 bad settings; 3 stopped early, and can be resumed.
@@ -45,7 +46,7 @@ def resume(run: str, overrides: tuple[str, ...]) -> None:
             code = _invoke(study, arguments, context, directory)
             # The command has stored the overrides. Other sweeps may have been run into its folder too.
             if code in (0, 1) and any(cell.seeds for cell in stored_plan(out).cells.values()):
-                _finish(session.resume(run))
+                _finish(session.resume(run, *(word for word in overrides if word.startswith("accept_changes="))))
             sys.exit(code)
     _finish(session.resume(run, *overrides))
 
@@ -86,7 +87,8 @@ def _finish(summary: Summary) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         say(line)
     if summary.stopped:
-        say(f"Stopped early. To go on: episweep resume {folder}")
+        # A study that waits for consent after an upgrade has named its own command.
+        say("Stopped early." + ("" if CONSENT in summary.stopped else f" To go on: episweep resume {folder}"))
     elif summary.failed:
         say(f"For the causes: episweep status {folder}. To retry what can be: episweep resume {folder}")
     else:

@@ -7,10 +7,12 @@ from math import ceil, floor, sqrt
 from pathlib import Path
 from typing import Any
 
+from episweep import servers
 from episweep.engine.agenda import FAILED, Share, divide
 from episweep.engine.checks import check_budget, check_models
 from episweep.engine.history import History
 from episweep.engine.prepare import UNFINISHED, concurrency_of
+from episweep.engine.ray_start import require_ray
 from episweep.engine.routes import Pool, Route, Routes
 from episweep.errors import ConfigError
 from episweep.planning import estimate as estimates
@@ -25,6 +27,7 @@ from episweep.sweep import layers
 from episweep.sweep.expand import Expansion
 from episweep.sweep.layers import Setting
 from episweep.sweep.project import Project
+from episweep.upgrades import Upgrade
 
 _COUNTS = ("planned", "scored", "failed", "pending", "to_play")
 # Stopping at a precision seldom takes more further rounds than this.
@@ -39,7 +42,10 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     project.warnings.quiet = True
     expansion = Expansion(project, chosen)
     project.check_code()
-    project.adopt(cells := expansion.cells())
+    if project.operation.engine.name == "ray":
+        require_ray()
+    project.adopt(cells := Upgrade(project, folder).for_plan(expansion.cells()))
+    servers.check(project, folder, cells)
     project.check_named_models(expansion.defined)
     for pilot in pilots:
         if not is_run(pilot):

@@ -12,7 +12,7 @@ from episweep.errors import ConfigError, unknown
 from episweep.providers.endpoints import check_sampling
 from episweep.storage import seeds
 from episweep.storage.folder import Cell
-from episweep.sweep import typed
+from episweep.sweep import key_order, typed
 from episweep.sweep.blobs import fingerprint
 from episweep.sweep.cells import CellMaker, Player, guarded, parameters
 from episweep.sweep.grids import Grid, Key
@@ -60,7 +60,8 @@ class Expansion:
         for grid in self._layers.grids:
             chosen = seeds_of(grid.get(_SEED, [0]))
             for cell in self._cells(grid):
-                kept = found.setdefault(cell.id, cell)
+                if (kept := found.setdefault(cell.id, cell)) is not cell:
+                    self.warnings |= dict.fromkeys(key_order.warnings(kept, cell, is_stored=False))
                 kept.seeds = seeds.union(kept.seeds, chosen) if kept.seeds else chosen
                 kept.recipe["groups"] = sorted({*kept.recipe["groups"], *cell.recipe["groups"]})
         if not found:
@@ -119,7 +120,7 @@ class Expansion:
 
     def _models(self, given: Sequence[Any], roles: Mapping[str, str]) -> list[str]:
         if not given and not roles:
-            raise ConfigError("Name a model, as in model=openai/gpt-4o-mini, or model=scripted/echo for a dry run.")
+            raise ConfigError("Name a model, as in model=openai/gpt-6-luna, or model=scripted/echo for a dry run.")
         return list(dict.fromkeys(typed.convert(model, str, "model") for model in given)) or [roles[min(roles)]]
 
     def _roles(self, task: Task[Any], tree: Mapping[str, Any]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
 from episweep.storage import seeds
 from episweep.storage.folder import SUPERSEDED, Cell, Plan
-from episweep.sweep import reach, sources, typed
+from episweep.sweep import key_order, reach, sources, typed
 from episweep.sweep.blobs import Blobs, fingerprint
 from episweep.sweep.cells import Cases, CellMaker, Player, recipe_of
 from episweep.sweep.schema import Api, Operation
@@ -64,7 +64,7 @@ class Project:
         self._named = set(entries)
         for name, entry in entries.items():
             own = _checked(Api, entry["api"], f"models.{name}.api")
-            self.kept.own_apis[name] = _updated(name, self.kept.own_apis.get(name, {}), own)
+            self.kept.own_apis[name] = _updated(self.warnings, name, self.kept.own_apis.get(name, {}), own)
         given = _checked(Operation, given, "")
         self._given_api = given.get("api", {})
         earlier = self.kept.operation
@@ -155,6 +155,11 @@ class Project:
         models: set[str] = set()
         for cell in cells:
             old = self.plan.cells.get(cell.id, cell)
+            if old is not cell and (reordered := key_order.warnings(old, cell, is_stored=True)):
+                # The cell keeps its order, or its episodes would mix two prompts.
+                cell.params, cell.sampling, cell.recipe = old.params, old.sampling, old.recipe
+                for warning in reordered:
+                    self.warnings.add(warning)
             picks = {case: seeds.union(old.picks.get(case, ()), each) for case, each in cell.picks.items()}
             self.plan.cells[cell.id] = kept = msgspec.structs.replace(cell, picks=old.picks | picks, stopped=None)
             if cell.seeds:
@@ -164,7 +169,7 @@ class Project:
             models |= cell.sampling.keys()
         for name in sorted(models):
             earlier = self.kept.shared_apis[name] if name in self.kept.shared_apis else self._inherited(name)
-            self.kept.shared_apis[name] = _updated(name, earlier, self._given_api)
+            self.kept.shared_apis[name] = _updated(self.warnings, name, earlier, self._given_api)
         self.plan.settings = msgspec.to_builtins(self.kept)
 
     def _inherited(self, model: str) -> dict[str, Any]:
@@ -172,7 +177,8 @@ class Project:
         api = {key: value for key, value in self.kept.operation.get("api", {}).items() if key != "price"}
         is_placed = "base_url" in self._given_api or self.kept.own_apis.get(model, {}).get("base_url")
         if api.get("base_url") and not is_placed:
-            _warn(model, f"goes to this run's server, {api['base_url']}. For its own, add api.base_url=null.")
+            text = f"goes to this run's server, {api['base_url']}. For its own, add api.base_url=null."
+            _warn(self.warnings, model, text)
         return api
 
     def check_named_models(self, defined: Iterable[str]) -> None:
@@ -180,14 +186,15 @@ class Project:
         for name in self._named - self.kept.shared_apis.keys() - set(defined):
             raise unknown("model in `models`:", name, self.kept.shared_apis)
 
-    def stored_cells(self) -> list[Cell]:
-        """Every cell of the run. One made for another version of its task is replaced by one for this version."""
+    def stored_cells(self, but: Container[str] = ()) -> list[Cell]:
+        """The run's cells, `but` those with these ids. One made for another version of its task is made anew."""
         maker, current = CellMaker(self.plan, self.blobs, None), []
         renewed: dict[str, int] = {}
-        for cell in list(self.plan.cells.values()):
+        for cell in [cell for cell in self.plan.cells.values() if cell.id not in but]:
             if (recipe := recipe_of(cell)).version != (task := self.tasks[cell.task]).version:
-                if cell.stopped != SUPERSEDED:
-                    renewed[cell.task] = task.version
+                if cell.stopped == SUPERSEDED:
+                    continue
+                renewed[cell.task] = task.version
                 cell.stopped, recipe.version = SUPERSEDED, task.version
                 cell = maker.identified(task, cell, recipe)
             current.append(cell)
@@ -209,21 +216,22 @@ class Project:
         return self._cases.get(digest, {})
 
 
-def _warn(model: str, text: str) -> None:
+def _warn(warnings: Warnings, model: str, text: str) -> None:
     if not model.startswith("scripted/"):
-        say(f"Warning: {model} {text}")
+        warnings.add(f"{model} {text}")
 
 
 def _moves(api: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     return "base_url" in given and given["base_url"] != api.get("base_url")
 
 
-def _updated(model: str, api: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _updated(warnings: Warnings, model: str, api: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A model's `api` settings. Another address may be the same server restarted; the provider's own is not."""
     if _moves(api, given) and not given["base_url"]:
         api = {}
     elif _moves(api, given) and api.get("price") and "price" not in given:
-        _warn(model, f"keeps its stated price at {given['base_url']}. If that differs there, set api.price.")
+        text = f"keeps its stated price at {given['base_url']}. If that differs there, set api.price."
+        _warn(warnings, model, text)
     return typed.merged(api, given)
 
 

@@ -132,12 +132,14 @@ def _convert(value: Any, hint: Any, key: str, base: Any, whole: bool) -> Any:
             return MISSING
         names, items = arguments or (Any, Any)
         found = {} if whole or not isinstance(base, Mapping) else dict(base)
+        given = []
         for name, item in value.items():
             # JSON and the command line have only text for keys.
             readings = Word(_number(name), name) if isinstance(name, str) and names not in (Any, str) else name
-            name = convert(readings, names, f"The key of {key}.{name}")
+            given.append(name := convert(readings, names, f"The key of {key}.{name}"))
             found[name] = convert(item, items, f"{key}.{name}", found.get(name), whole)
-        return found
+        # A mapping that names every key has the user's order. One that changes a few has the default's.
+        return {name: found[name] for name in given} if len(given) == len(found) else found
     if origin is not str and issubclass(origin, Iterable):
         return _convert_items(value, origin, arguments, key, whole)
     if origin is float and value in ("inf", "-inf"):

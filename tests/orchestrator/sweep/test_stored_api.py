@@ -2,6 +2,7 @@
 
 import pytest
 
+from episweep.results.status import status
 from support.server import Server
 
 CHEAP = ("api.price.input=0.001", "api.price.output=0.001")
@@ -45,3 +46,26 @@ def test_a_new_model_on_the_stored_server_keeps_the_quota_and_is_warned_unless_t
         lab.run(lab.talk, "model=openai/c")
     assert "openai/c goes to this run's server" in capsys.readouterr().err
     assert lab.sql("SELECT DISTINCT rpm FROM prices") == [(9000,)]
+
+
+def test_a_finished_sweep_says_that_nothing_was_played_at_another_server(lab, capsys):
+    with Server() as first, Server() as second:
+        for server, is_said in [(first, False), (second, True), (second, True), (first, False)]:
+            lab.run(lab.talk, "model=openai/m", f"api.base_url={server.url}")
+            assert (f"Nothing was played at {second.url}" in capsys.readouterr().err) == is_said
+    assert f"finished at {first.url}" in str(status(lab.out)["warnings"])
+
+
+def test_cells_that_go_on_at_another_server_are_warned_of_and_new_cells_are_not(lab):
+    with Server(credit=6) as first, Server() as second:
+        lab.run(lab.talk, "model=openai/m", f"api.base_url={first.url}", "seed=range(3)")
+        lab.run(lab.talk, "model=openai/m", f"api.base_url={second.url}", "task.turns=2")
+        assert "server" not in str(status(lab.out)["warnings"])
+        lab.resume()
+    assert "mix two servers" in str(status(lab.out)["warnings"])
+
+
+def test_an_address_from_the_environment_counts_too(lab, hosted, monkeypatch, capsys):
+    lab.run(lab.talk, "model=openai/m")
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
+    assert lab.resume().scored == 1 and "Nothing was played at" in capsys.readouterr().err

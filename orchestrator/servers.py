@@ -1,0 +1,69 @@
+"""Warns when a sweep's cells were played on another server than the one that their model goes to now.
+
+The address is no part of an episode's id, so such a sweep would pass off one server's results as another's.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from episweep.engine.agenda import divide
+from episweep.engine.history import History
+from episweep.engine.prepare import UNFINISHED
+from episweep.engine.routes import Routes
+from episweep.errors import ConfigError
+from episweep.results.tables import connect
+from episweep.storage.folder import SETUP_LENGTH, Cell
+from episweep.sweep.project import Project
+
+_ANSWERED = f"SELECT DISTINCT model, left(episode_id, {SETUP_LENGTH}), base_url FROM calls WHERE status = 'ok'"
+_REMEDY = "To compare servers, use a new `out`, or give each its own name under `models`."
+
+
+def check(project: Project, folder: Path, cells: Sequence[Cell]) -> None:
+    """`cells` must have been adopted, so that their models have this command's `api` settings."""
+    if not (moved := _moved(project, cells)):
+        return
+    answered: dict[tuple[str, str], set[str | None]] = defaultdict(set)
+    with closing(connect(folder)) as db:
+        for model, setup, url in db.execute(_ANSWERED).fetchall():
+            answered[model, setup].add(url)
+    with closing(History(folder)) as history:
+        shares = divide(project.plan, cells, history, UNFINISHED)
+    for model, here in moved.items():
+        own = [(share, answered[model, share.cell.setup]) for share in shares if model in share.cell.sampling]
+        # A cell that both servers have answered for was warned of when that began.
+        elsewhere = [(share, urls) for share, urls in own if urls and not any(_same(url, here) for url in urls)]
+        if not elsewhere:
+            continue
+        before = ", ".join(sorted({url or "its provider" for _, urls in elsewhere for url in urls}))
+        if any(share.todo for share, _ in elsewhere):
+            text = f"Cells of {model} that began at {before} go on at {here or 'its provider'}, and so mix two servers."
+            project.warnings.add(f"{text} That is harmless if both serve the same model. {_REMEDY}")
+        else:
+            which = "its cells" if len(elsewhere) == len(own) else f"{len(elsewhere):,} of its {len(own):,} cells"
+            text = f"Nothing was played at {here or 'the provider'} by {model} in {which}"
+            project.warnings.add(f"{text}: they were finished at {before}. {_REMEDY}")
+
+
+def _moved(project: Project, cells: Sequence[Cell]) -> dict[str, str | None]:
+    """The address of each model that has had another in this run. Mostly there is none, and no table is read."""
+    known: dict[str, set[str | None]] = defaultdict(set)
+    for rates in project.plan.prices:
+        known[rates.model].add(rates.base_url)
+    found = {}
+    examples = {name: each for each in cells for name in each.sampling if name in known}
+    for model, cell in examples.items():
+        # A model that cannot be reached is refused later, and only if it has anything to play.
+        with suppress(ConfigError):
+            route = Routes().of(project, [cell])[cell.id][model]
+            # Without an address, a call went to the provider's own by way of LiteLLM.
+            earlier = known[model] if route.api.base_url else known[model] - {None}
+            if not all(_same(url, route.base_url) for url in earlier):
+                found[model] = route.base_url
+    return found
+
+
+def _same(first: str | None, second: str | None) -> bool:
+    return (first or "").rstrip("/").removesuffix("/v1") == (second or "").rstrip("/").removesuffix("/v1")
