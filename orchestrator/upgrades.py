@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -22,7 +23,7 @@ from episweep.errors import ConfigError
 from episweep.runner import Summary
 from episweep.storage import seeds
 from episweep.storage.folder import SUPERSEDED, Cell
-from episweep.sweep.cells import CellMaker, recipe_of
+from episweep.sweep.cells import CellMaker
 from episweep.sweep.project import Project
 from episweep.terminal import say
 
@@ -172,18 +173,17 @@ class Upgrade:
         tasks = {cell.task for cell in cells}
         return [cell for cell in self._live if cell.task in tasks]
 
-    def _at(self, cell: Cell, version: int) -> Cell:
-        recipe = msgspec.structs.replace(recipe_of(cell), version=version)
-        return self._maker.identified(self._project.tasks[cell.task], cell, recipe)
-
     def _renewed(self, old: Sequence[Cell]) -> list[Cell]:
-        return [self._at(cell, self._project.tasks[cell.task].version) for cell in old]
+        return [self._maker.renewed(self._project.tasks[cell.task], cell, with_new_defaults=True) for cell in old]
+
+    @cached_property
+    def _predecessors(self) -> dict[str, Cell]:
+        """For a cell's id at the present version, the run's cell with the same settings at the latest older one."""
+        old = sorted(self._old, key=lambda cell: cell.recipe["version"])
+        return {new.id: cell for new, cell in zip(self._renewed(old), old, strict=True)}
 
     def _earlier(self, cells: Sequence[Cell]) -> dict[str, Cell]:
-        """For each cell's id, the run's cell with the same settings at the latest of the older versions."""
-        versions = sorted({(cell.task, cell.recipe["version"]) for cell in self._old})
-        ids = ((cell, self._at(cell, version).id) for task, version in versions for cell in cells if cell.task == task)
-        return {cell.id: self._plan.cells[id] for cell, id in ids if id in self._plan.cells}
+        return {cell.id: self._predecessors[cell.id] for cell in cells if cell.id in self._predecessors}
 
     def _stand_ins(self, cells: Sequence[Cell], history: History) -> list[Cell]:
         """The older cells that answer for all of these, with the seeds that are asked for; or none."""
@@ -213,7 +213,7 @@ class Upgrade:
     def _would_repeat(self, cells: Sequence[Cell], history: History) -> bool:
         """Whether a model that has played the older version is to play episodes that nobody has agreed to yet.
 
-        Equal settings would be too narrow a test: a new version may have other defaults and inputs.
+        Equal settings would be too narrow a test: a new version may have other inputs and cases.
         """
         models = {(cell.task, cell.model) for cell in cells if not self._is_planned(cell)}
         return bool(self._recorded([cell for cell in self._live if (cell.task, cell.model) in models], history).total())

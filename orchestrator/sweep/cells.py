@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import combinations
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from episweep.sweep.blobs import Blobs, Listing, canonical, fingerprint
 from episweep.sweep.cases import read_cases
 
 T = TypeVar("T")
+_MAX_CHANGED_DEFAULTS = 3
 # A case's id and data, by its key.
 Cases = dict[str, tuple[str, dict[str, Any]]]
 
@@ -132,6 +134,13 @@ class CellMaker:
         id = fingerprint([known[identity], cell.cases, cell.model, names])
         return msgspec.structs.replace(cell, id=id, setup=known[identity], recipe=msgspec.to_builtins(recipe))
 
+    def renewed(self, task: Task[Any], cell: Cell, with_new_defaults: bool) -> Cell:
+        """The cell for the task's present version. A parameter that was left at its default may follow the default."""
+        recipe = recipe_of(cell)
+        changed = _changed_defaults(task, cell, recipe) if with_new_defaults else {}
+        recipe = msgspec.structs.replace(recipe, version=task.version, content=recipe.content | changed)
+        return self.identified(task, msgspec.structs.replace(cell, params=cell.params | changed), recipe)
+
     def _locate(self, path: Path) -> Path:
         return (self._home / path if self._home and (self._home / path).exists() else path).absolute()
 
@@ -220,6 +229,19 @@ def _identity(task: Task[Any], cell: Cell, recipe: Recipe) -> str:
         },
         length=32,
     )
+
+
+def _changed_defaults(task: Task[Any], cell: Cell, recipe: Recipe) -> dict[str, Any]:
+    """Today's defaults for the parameters that the cell left at an earlier default. Its id shows which those are."""
+    usual = typed.dump(typed.defaults(task.params_type), "task")
+    suspects = [name for name, value in recipe.content.items() if name in usual and value != usual[name]]
+    for count in range(_MAX_CHANGED_DEFAULTS + 1):
+        for names in combinations(suspects, count):
+            changed = {name: usual[name] for name in names}
+            guess = msgspec.structs.replace(recipe, content=recipe.content | changed)
+            if _identity(task, cell, guess).startswith(cell.setup):
+                return changed
+    return {}
 
 
 def _unusual(values: dict[str, Any], usual: dict[str, Any], kind: Any) -> dict[str, Any]:

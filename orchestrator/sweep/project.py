@@ -17,7 +17,7 @@ from episweep.storage import seeds
 from episweep.storage.folder import SUPERSEDED, Cell, Plan
 from episweep.sweep import key_order, reach, sources, typed
 from episweep.sweep.blobs import Blobs, fingerprint
-from episweep.sweep.cells import Cases, CellMaker, Player, recipe_of
+from episweep.sweep.cells import Cases, CellMaker, Player
 from episweep.sweep.schema import Api, Operation
 from episweep.sweep.sources import Source
 from episweep.terminal import say
@@ -191,12 +191,12 @@ class Project:
         maker, current = CellMaker(self.plan, self.blobs, None), []
         renewed: dict[str, int] = {}
         for cell in [cell for cell in self.plan.cells.values() if cell.id not in but]:
-            if (recipe := recipe_of(cell)).version != (task := self.tasks[cell.task]).version:
+            if cell.recipe["version"] != (task := self.tasks[cell.task]).version:
                 if cell.stopped == SUPERSEDED:
                     continue
                 renewed[cell.task] = task.version
-                cell.stopped, recipe.version = SUPERSEDED, task.version
-                cell = maker.identified(task, cell, recipe)
+                cell.stopped = SUPERSEDED
+                cell = maker.renewed(task, cell, with_new_defaults=bool(self.sources[cell.task].builtin))
             current.append(cell)
         for name, version in renewed.items():
             say(f"Warning: '{name}' is now at version {version}. Episodes of other versions are bought again for it.")

@@ -84,6 +84,19 @@ def test_a_sweep_into_an_older_run_asks_once(lab, server, upgrade, change):
     assert lab.run(*sweep, change, "budget.usd=5").scored == planned["to_play"]
 
 
+def test_a_default_that_the_upgrade_changed_is_followed(lab, server, upgrade, monkeypatch):
+    sweep = (*GAME, *PAID, *server.overrides())
+    scored = stop_halfway(lab, server, *GAME).scored
+    upgrade()
+    fields = catalog.builtin_task("negotiation").params_type.__dataclass_fields__
+    monkeypatch.setattr(fields["off_table"], "default", "reject")
+    assert lab.run(*sweep, "seed=0").scored == 1 and lab.one("SELECT count(*) FROM episodes") == scored
+    lab.resume(accept_changes=True)
+    lab.run(*sweep)
+    query = "SELECT params.off_table, params.max_rounds, scored FROM cells WHERE task_version = 99"
+    assert lab.sql(query) == [("reject", 1, 6)]
+
+
 def test_the_other_tasks_of_a_run_go_on(lab, server, upgrade):
     waiting = stop_halfway(lab, server, *GAME).pending
     stop_halfway(lab, server, lab.talk, "seed=range(10)")

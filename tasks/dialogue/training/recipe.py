@@ -19,6 +19,8 @@ IDENTITY = "training.json"
 
 # These say where things lie, or how far to go. Content stands in for the paths.
 _FREE = {"cases", "limit", "domain", "checkpoint", "train", "data", "valid", "test", "rounds"}
+# The default in the first release. No trained planner uses the setting.
+_FIRST_PLANNER_MAX_TOKENS = 256
 # Until reinforcement begins, only these are settled.
 _FINE_TUNING = {
     *("planner", "model", "input_tokens", "bf16", "epochs", "batch_size", "sft_lr", "warmup_steps", "checkpoint"),
@@ -50,6 +52,11 @@ class Recipe:
         """All that shapes the weights, but for the number of rounds, which may be raised."""
         named = {f"task.{name}": value for name, value in asdict(self.params).items() if name not in _FREE}
         named |= {f"task.train.{name}": value for name, value in asdict(self.params.train).items() if name not in _FREE}
+        # This names every episode, so a training that an earlier release began must still get the same.
+        if self.params.critic_max_tokens is None:
+            del named["task.critic_max_tokens"]
+        if self.params.planner_max_tokens == Params.planner_max_tokens:
+            named["task.planner_max_tokens"] = _FIRST_PLANNER_MAX_TOKENS
         for split in ("train", "valid"):
             named[f"the {split} cases"] = digest([record.fields for record in self.splits[split].records])
         domain = preparation.inputs(self.params) or self.domain.name
