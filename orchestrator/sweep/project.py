@@ -205,9 +205,9 @@ class Project:
 
     def api(self, model: str) -> Api:
         shared, own = self.kept.shared_apis.get(model, {}), self.kept.own_apis.get(model, {})
-        if own.get("base_url"):
-            # The shared key is for the shared server.
-            shared = {key: value for key, value in shared.items() if key != "key_env" or "base_url" not in shared}
+        if own.get("base_url") and "base_url" in shared:
+            # The shared keys are for the shared server.
+            shared = {key: value for key, value in shared.items() if key not in ("key_env", "header_env")}
         return typed.build(Api, typed.merged(shared, own), f"models.{model}.api")
 
     def cases(self, cell: Cell) -> Cases:

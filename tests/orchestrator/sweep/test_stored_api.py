@@ -4,6 +4,7 @@ import pytest
 
 from episweep.results.status import status
 from support.server import Server
+from support.sweeps import Sweep
 
 CHEAP = ("api.price.input=0.001", "api.price.output=0.001")
 RATE = "SELECT rates->>'$.standard[0].input' FROM prices WHERE model = '{}' ORDER BY since DESC LIMIT 1"
@@ -69,3 +70,9 @@ def test_an_address_from_the_environment_counts_too(lab, hosted, monkeypatch, ca
     lab.run(lab.talk, "model=openai/m")
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:1/v1")
     assert lab.resume().scored == 1 and "Nothing was played at" in capsys.readouterr().err
+
+
+def test_a_model_with_its_own_server_gets_no_key_of_the_shared_one(lab):
+    shared = ["api.base_url=http://127.0.0.1:1", "api.key_env=A_KEY", "api.header_env.api-key=B_KEY"]
+    api = Sweep(lab.talk, "model=openai/m", *shared, "models.openai/m.api.base_url=http://127.0.0.1:2").project.api
+    assert (api("openai/m").key_env, api("openai/m").header_env) == (None, {})
