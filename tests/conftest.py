@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,11 @@ from support.real_model import serve_real_model
 os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("ray") and not find_spec("ray"):
+        pytest.skip("needs Ray, which has no wheel for Python 3.15 or Intel Macs")
 
 
 @pytest.fixture(scope="session")

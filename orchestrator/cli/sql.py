@@ -45,9 +45,10 @@ def _answer(run: Path, query: str) -> pa.Table:
     with closing(connect(run)) as db:
         try:
             relation = db.sql(query)
-            if relation is None:
+            if relation is None and not db.extract_statements(query):
                 raise ConfigError('The query is empty. Try "SHOW TABLES".')
-            return relation.to_arrow_table()
+            # Before DuckDB 2.0, a statement such as COPY gives no relation.
+            return pa.table({"Success": [True]}) if relation is None else relation.to_arrow_table()
         except (duckdb.Error, pa.ArrowException) as error:
             raise ConfigError(str(error)) from error
 

@@ -145,7 +145,7 @@ def test_a_budget_stop_is_resumed_to_where_an_unbroken_run_stops(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["local", "ray"])
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.ray)])
 def test_a_killed_run_stops_where_an_unbroken_one_does(lab, engine):
     settings = (lab.task(COIN), *FREE, "task.rate=0.1,0.5", "precision.half_width=0.07")
     with Server(latency=0.05, jitter=0.9) as server:

@@ -238,6 +238,7 @@ def test_a_server_without_a_batch_api_is_named(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_a_batch_outlives_its_ray_worker(lab):
     task = lab.task("""
         @task

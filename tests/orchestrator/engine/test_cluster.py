@@ -12,7 +12,7 @@ from support.cluster import RAY, Cluster, end_tree, ip, rerun_isolated
 from support.lab import until
 from support.server import Server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 KEY = "sk-only-on-the-driver-0123456789"
 TASK = """
 from wording import greeting

@@ -16,6 +16,7 @@ from support.cluster import rerun_isolated
 from support.lab import until
 from support.server import Server
 
+pytestmark = pytest.mark.ray
 ENDINGS = "SELECT seed, metrics.last FROM episodes ORDER BY seed"
 
 

@@ -126,8 +126,8 @@ assert again is prompts and prompts.TEXT == "set"
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_ray_workers_play_each_tasks_own_modules_and_follow_an_edit(lab):
-    pytest.importorskip("ray")
     for word in ("one", "two"):
         project(lab.folder / word, word, "inside a function")
     text = """

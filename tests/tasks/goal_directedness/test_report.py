@@ -191,7 +191,7 @@ def upgrade(monkeypatch):
 def test_an_older_version_lends_no_episode_size_or_record(lab, upgrade, later):
     lab.run(PAIR, *QUICK)
     upgrade()
-    lab.run(*later, *QUICK)
+    lab.run(*later, *QUICK, accept_changes=True)
     mixed = Report(lab)
     assert "older version of the study (8 here)" in mixed.notes
     lab.out = lab.folder / "fresh"
@@ -201,13 +201,13 @@ def test_an_older_version_lends_no_episode_size_or_record(lab, upgrade, later):
     assert mixed.gd[0]["episodes"] == 4 and "older version" not in fresh.notes
 
 
-def test_an_older_run_keeps_its_report_until_resume_plays_it_anew(lab, upgrade):
+def test_a_finished_older_run_keeps_its_report_through_a_resume(lab, upgrade):
     lab.run(PAIR, *QUICK)
     before = Report(lab).sections
     upgrade()
     assert Report(lab).sections == before
     lab.resume()
-    assert [row["episodes"] for row in Report(lab).gd] == [4]
+    assert Report(lab).sections == before
 
 
 def test_episodes_that_an_older_version_never_played_are_not_pending(lab, upgrade):
