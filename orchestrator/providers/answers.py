@@ -16,7 +16,7 @@ _BROKEN_OFF = frozenset(
     "error failed abort aborted cancelled timeout network_error insufficient_system_resource other image_other "  # noqa: SIM905
     "finish_reason_unspecified malformed_function_call malformed_response malformed_model_output malformed_tool_use "
     "unexpected_tool_call too_many_tool_calls missing_thought_signature pup_limited_disabled no_image "
-    "schema_enforcement_failed steered incomplete in_progress queued".split()
+    "schema_enforcement_failed steered incomplete in_progress queued pause_turn".split()
 )
 _OTHER_WHOLE = frozenset({"eos", "eos_token", "function_call", "complete"})
 

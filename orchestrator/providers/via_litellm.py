@@ -22,12 +22,13 @@ import msgspec
 from msgspec import structs
 from yarl import URL
 
-from episweep.authoring.reply import Message
+from episweep.authoring.reply import SIGNED, Message
 from episweep.errors import ConfigError
 from episweep.providers import caching
 from episweep.providers.codecs import Codecs
 from episweep.providers.codecs.base import encode
 from episweep.providers.codecs.chat import ChatCodec
+from episweep.providers.codecs.parts import slots_of
 from episweep.providers.endpoints import GUARDED, api_url, check_sampling
 from episweep.providers.failures import UNSENDABLE, LimitWatch, failure, unsendable
 from episweep.providers.link import LARGEST_STREAM, Broken, Link
@@ -264,8 +265,12 @@ def _merged(own: Answer | None, translated: Answer) -> Answer:
     if translated.cause is None:
         if own.tool_calls and not translated.tool_calls:  # a response format that travelled as a tool
             own.finish_reason = translated.finish_reason
-        if own.text != "" or own.tool_calls:  # LiteLLM takes a thought without its end for the answer
+        # LiteLLM takes a thought without its end for the answer, and keeps the line breaks behind a whole one.
+        if (own.text != "" or own.tool_calls) and own.text != (translated.text or "").lstrip():
             own.text = translated.text
-        own.tool_calls, own.signed = translated.tool_calls, translated.signed or own.signed
+        own.tool_calls = translated.tool_calls
+        # LiteLLM loses the fields of Chat Completions that it does not know, such as OpenRouter's signatures.
+        if not slots_of({SIGNED: own.signed}, "litellm"):
+            own.signed = translated.signed or own.signed
         own.reasoning = own.reasoning or translated.reasoning
     return own

@@ -108,6 +108,10 @@ def check(request, style):
         _check_block(block, f"system.{place}", "system")
     for place, message in enumerate(body["messages"]):
         _check_message(message, place, place == len(body["messages"]) - 1, model)
+    roles = [None, *(message["role"] for message in body["messages"]), "assistant"]
+    for place, (before, role, after) in enumerate(zip(roles, roles[1:], roles[2:], strict=False)):
+        if role == "system" and (before, after) != ("user", "assistant"):
+            raise Refused(f"messages.{place}: a system message must follow a user turn, and precede any assistant turn")
     if len(marks := breakpoints(body)) > 4:
         raise Refused(f"A maximum of 4 blocks with cache_control may be provided. Found {len(marks)}.")
     turns = _merged(body["messages"])
@@ -202,6 +206,8 @@ def _check_message(message, place, last, model):
     listed = _listed(content or None)
     for index, block in enumerate(listed):
         _check_block(block, f"messages.{place}.content.{index}", "messages")
+    if prefill and listed and listed[-1].get("text", "")[-1:].isspace():
+        raise Refused("messages: final assistant content cannot end with trailing whitespace")
     if listed and listed[-1]["type"] == "thinking":
         raise Refused(f"messages.{place}: The final block in an assistant message cannot be `thinking`.")
 

@@ -132,6 +132,8 @@ def check(request, style):
     _only(choice.get("functionCallingConfig") or {}, "mode allowedFunctionNames", "tool_config.function_calling_config")
     if not (contents := _many(body.get("contents"))):
         raise Refused("* GenerateContentRequest.contents: contents is not specified\n")
+    if "systemInstruction" in body and model.lacks("system_messages"):
+        raise Refused(f"Developer instruction is not enabled for models/{model.name}")
     if "systemInstruction" in body:
         _check_content(body["systemInstruction"], "system_instruction")
     for place, content in enumerate(contents):

@@ -1,25 +1,31 @@
 """Anthropic's Messages API."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from multidict import CIMultiDict
 
 from episweep.authoring.reply import Message
+from episweep.providers import table
 from episweep.providers.answers import reconcile, set_ending
 from episweep.providers.codecs import parts
-from episweep.providers.codecs.base import Codec, Json, merged
+from episweep.providers.codecs.base import BEGUN, Codec, Json, merged
 from episweep.providers.codecs.parts import Slot
 from episweep.providers.traits import THINKING_BUDGETS, UNKNOWN_CLAUDE_LIMIT
-from episweep.providers.untrusted import at, count, objects, text
+from episweep.providers.untrusted import at, count, decode, objects, text
 from episweep.providers.wire import Answer
 
+# Not the latest version, which has no temperature, `top_p` or `top_k` for any model.
+_VERSION = "2023-06-01"
 _FAST_MODE = "fast-mode-2026-02-01"
+_OAUTH, _OAUTH_PREFIX = "oauth-2025-04-20", "sk-ant-oat"
+_TEXT_KEYS = ("type", "text", "cache_control", "citations")
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
-# Structured output refuses a schema with these keywords, so they are told to the model in the description instead.
-_UNENFORCED = re.compile(r"(exclusiveM|m)(in|ax)imum|m(in|ax)(Length|Items|Properties)|multipleOf|uniqueItems")
+# Structured output refuses most other keywords and formats, so those are told to the model in the description.
+_KEYWORDS = {"type", "enum", "const", "$ref", "title", "description", "required", "additionalProperties", "pattern"}
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "ipv4", "ipv6", "uuid")
 _SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "anyOf", "allOf", "oneOf")
 
@@ -27,18 +33,31 @@ _INNER_SCHEMAS = ("items", "anyOf", "allOf", "oneOf")
 class AnthropicCodec(Codec):
     name, route = "anthropic", "messages"
 
+    @cached_property
+    def _token(self) -> str:
+        """The credential, if it is a bearer token."""
+        if key := self._endpoint.key:
+            return key if key.startswith(_OAUTH_PREFIX) else ""
+        return self._endpoint.environment.get("ANTHROPIC_AUTH_TOKEN", "").strip()
+
+    @cached_property
+    def _facts(self) -> Json:
+        return table.entry(self._endpoint.model)
+
     def _credentials(self) -> dict[str, str]:
-        endpoint, headers = self._endpoint, {"anthropic-version": "2023-06-01"}
-        if endpoint.key:
-            return headers | {"x-api-key": endpoint.key}
-        token = endpoint.environment.get("ANTHROPIC_AUTH_TOKEN")
-        return headers | {"Authorization": f"Bearer {token.strip()}"} if token else headers
+        headers = {"anthropic-version": _VERSION}
+        if self._token:
+            return headers | {"Authorization": f"Bearer {self._token}"}
+        return headers | {"x-api-key": self._endpoint.key} if self._endpoint.key else headers
 
     def headers(self, sampling: Mapping[str, Any]) -> CIMultiDict[str]:
         headers = super().headers(sampling)
+        betas = [_OAUTH] if self._token.startswith(_OAUTH_PREFIX) else []
         if "fast" in (sampling.get("speed"), at(sampling.get("extra_body"), "speed")):
+            betas.append(_FAST_MODE)
+        if betas:
             headers = headers.copy()
-            headers["anthropic-beta"] = ",".join([*headers.getall("anthropic-beta", []), _FAST_MODE])
+            headers["anthropic-beta"] = ",".join([*headers.getall("anthropic-beta", []), *betas])
         return headers
 
     def _request(self, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Json:
@@ -49,6 +68,8 @@ class AnthropicCodec(Codec):
                 body["max_tokens"] = value
             else:
                 body = merged(body, self._parameter(name, value))
+        if "output_config" in sampling:  # the user's own effort, and not one that a budget implies
+            body = merged(body, {"output_config": sampling["output_config"]})
         if sampling.get("parallel_tool_calls") is False and "tools" in body and sampling.get("tool_choice") != "none":
             body["tool_choice"] = {"type": "auto", **body.get("tool_choice", {}), "disable_parallel_tool_use": True}
         return body | ({"system": system, "messages": turns} if system else {"messages": turns})
@@ -64,19 +85,28 @@ class AnthropicCodec(Codec):
                 return {name: {"type": _TOOL_CHOICES.get(value, value)}}
             case "tool_choice" if "function" in value:
                 return {name: {"type": "tool", "name": value["function"]["name"]}}
-            case "response_format" if "json_schema" in value:
-                schema = _closed(value["json_schema"]["schema"])
-                return {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
+            case "response_format" if schema := parts.schema_of(value):
+                return {"output_config": {"format": {"type": "json_schema", "schema": _closed(schema)}}}
+            case "output_format":
+                return {"output_config": {"format": value}}
             case "reasoning_effort":
-                return self._thinking(value)
-            case "user":
+                return self._thinking(value if isinstance(value, str) else value["effort"])
+            case "thinking" if self._traits.is_known and (effort := self._effort_instead(value)):
+                return self._thinking(effort)
+            case "service_tier" if value == "default":
+                return {name: "standard_only"}
+            case "user" if "@" not in str(value):  # the API refuses an email address
                 return {"metadata": {"user_id": value}}
-            case "response_format" | "parallel_tool_calls":
+            case "metadata" if "user_id" in value:
+                return {name: {"user_id": value["user_id"]}}
+            case "response_format" | "parallel_tool_calls" | "user" | "metadata":
                 return {}
         return {name: value}
 
     def _thinking(self, effort: str) -> Json:
         traits = self._traits
+        if effort == "none" and traits.always_thinks and not self._facts.get("supports_between_tools_thinking"):
+            return {"output_config": {"effort": "low"}}  # it can only think less
         if effort == "none":
             off = "between_tools" if traits.always_thinks else "disabled"
             return {"thinking": {"type": off}} if traits.thinks else {}
@@ -85,8 +115,21 @@ class AnthropicCodec(Codec):
         level = "low" if effort == "minimal" else effort
         return {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": level}}
 
+    def _effort_instead(self, thinking: Json) -> str | None:
+        """The nearest effort, if `thinking` is written for another generation of models."""
+        traits = self._traits
+        match thinking.get("type"):
+            case "disabled" if traits.always_thinks:
+                return "none"
+            case "adaptive" if not traits.takes_effort:
+                return "medium"
+            case "enabled" if traits.takes_effort and not self._facts.get("supports_legacy_thinking"):
+                budget = thinking.get("budget_tokens", 0)
+                return next((effort for effort in ("high", "medium") if budget >= THINKING_BUDGETS[effort]), "low")
+        return None
+
     def _turns(self, messages: Sequence[Message]) -> tuple[list[Json], list[Message]]:
-        system: list[Json] = []
+        leading, messages = parts.split_system(messages, self._traits.takes_later_system)
         turns: list[Message] = []
         results: list[Json] | None = None  # the results of parallel tool calls share one turn
         for message in messages:
@@ -97,17 +140,13 @@ class AnthropicCodec(Codec):
                 results.append(_result(message))
                 continue
             results = None
-            if role in ("system", "developer"):
-                if turns and self._traits.takes_later_system:
-                    turns.append({"role": "system", "content": _blocks(message)})
-                else:
-                    system += _blocks(message)
-            elif type(content) is str and len(message) == 2:
-                if content and not content.isspace():
-                    turns.append(message)
+            if type(content) is str and len(message) == 2 and content and not content.isspace():
+                turns.append(message)
             elif blocks := self._own_blocks(message) if role == "assistant" else _blocks(message):
                 turns.append({"role": role, "content": blocks})
-        return system, turns
+        if turns and turns[-1]["role"] == "assistant":
+            turns[-1] = _prefill(turns[-1])
+        return [block for message in leading for block in _blocks(message)], turns
 
     def _own_blocks(self, message: Message) -> list[Json]:
         if not (slots := parts.slots_of(message, self.name)):
@@ -116,13 +155,12 @@ class AnthropicCodec(Codec):
         blocks = parts.arrange(message, slots, lambda words, _: {"type": "text", "text": words}, _call)
         while blocks and "thinking" in blocks[-1]["type"]:  # a turn cannot end in a thought
             blocks.pop()
-        content = message.get("content")
-        if blocks and isinstance(content, list) and (mark := at(content, len(content) - 1, "cache_control")):
+        if blocks and (mark := message.get("cache_control") or at(_blocks(message)[-1:], 0, "cache_control")):
             blocks[-1] = blocks[-1] | {"cache_control": mark}
         return blocks
 
     def _answer(self, body: Json) -> Answer:
-        usage = body.get("usage")
+        usage = _with_compactions(body.get("usage"))
         answer = Answer(served_model=text(body.get("model")))
         if isinstance(body.get("content"), list) and text(body.get("stop_reason")):
             self._read_content(answer, body)
@@ -166,9 +204,9 @@ class AnthropicCodec(Codec):
             match event.get("type"):
                 case "error":
                     # Not the usage so far, which would pass for the whole.
-                    return {"error": event["error"], "content": body.get("content"), "stop_reason": "error"}
+                    return {"error": event["error"], BEGUN: bool(body.get("content"))}
                 case "message_start":
-                    body = event["message"] | {"content": []}
+                    body = merged(event["message"], {"content": [], "usage": {"output_tokens": None}})
                 case "content_block_start":
                     body["content"].append(event["content_block"])
                 case "content_block_delta":
@@ -182,23 +220,33 @@ class AnthropicCodec(Codec):
             return None
         for block in body["content"]:
             if written := block.pop("partial_json", None):
-                block["input"] = written if body["stop_reason"] == "max_tokens" else json.loads(written)
+                block["input"] = decode(written.encode())
         return body
+
+
+def _with_compactions(usage: Any) -> Any:
+    """The tokens that went into compacting the context are billed, but listed apart."""
+    for step in objects(at(usage, "iterations")):
+        if step.get("type") == "compaction":
+            counts = {name: tokens for name in step if name.endswith("_tokens") and (tokens := count(step[name]))}
+            usage = usage | {name: tokens + (count(usage.get(name)) or 0) for name, tokens in counts.items()}
+    return usage
 
 
 def _blocks(message: Message) -> list[Json]:
     """A message's content, less its empty texts, which the API refuses."""
-    blocks = [
-        _block(part)
-        for part in parts.parts_of(message.get("content"))
-        if part["type"] != "text" or part["text"].strip()
-    ]
-    if blocks and "cache_control" in message:
-        blocks[-1] = blocks[-1] | {"cache_control": message["cache_control"]}
-    return blocks
+    return [_block(part) for part in parts.marked_parts(message) if part["type"] != "text" or part["text"].strip()]
+
+
+def _prefill(turn: Message) -> Message:
+    """The API refuses to go on from white space."""
+    *blocks, last = parts.parts_of(turn["content"])
+    return {**turn, "content": [*blocks, last | {"text": last["text"].rstrip()}]} if "text" in last else turn
 
 
 def _block(part: Json) -> Json:
+    if part["type"] == "text":
+        return {name: value for name, value in part.items() if name in _TEXT_KEYS}
     if part["type"] == "image_url":
         block = {"type": "image", "source": _source(parts.image_of(part)["url"])}
     elif part["type"] == "file":
@@ -216,7 +264,7 @@ def _source(url: str) -> Json:
 
 def _id(call_id: str) -> str:
     """Another provider's id can hold signs that this one refuses."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)
+    return re.sub(r"[^A-Za-z0-9_-]", "_", parts.own_id(call_id))
 
 
 def _call(call: Json, fields: Json) -> Json:
@@ -246,13 +294,19 @@ def _closed(schema: Any) -> Any:
         return list(map(_closed, schema))
     if not isinstance(schema, Mapping):
         return schema
-    closed = {name: value for name, value in schema.items() if not _UNENFORCED.fullmatch(name)}
-    if told := [f"{name}: {value}" for name, value in schema.items() if name not in closed]:
-        closed["description"] = f"{schema.get('description', '')} ({', '.join(told)})".strip()
-    for name in closed.keys() & _SCHEMAS_BY_NAME:
-        closed[name] = {key: _closed(inner) for key, inner in closed[name].items()}
-    for name in closed.keys() & _INNER_SCHEMAS:
-        closed["anyOf" if name == "oneOf" else name] = _closed(closed.pop(name))
+    closed: Json = {}
+    told = []
+    for name, value in schema.items():
+        if name in _SCHEMAS_BY_NAME:
+            closed[name] = {key: _closed(inner) for key, inner in value.items()}
+        elif name in _INNER_SCHEMAS:
+            closed["anyOf" if name == "oneOf" else name] = _closed(value)
+        elif name in _KEYWORDS or (name == "format" and value in _FORMATS) or (name == "minItems" and value <= 1):
+            closed[name] = value
+        else:
+            told.append(f"{name}: {value}")
+    if told and "$ref" not in closed:
+        closed["description"] = f"{schema.get('description', '')}\n\n{{{', '.join(told)}}}".lstrip()
     if "properties" in closed or closed.get("type") == "object":
         closed.setdefault("additionalProperties", False)
     return closed

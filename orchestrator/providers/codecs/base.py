@@ -23,6 +23,10 @@ _decode_object = msgspec.json.Decoder(Json).decode
 _STREAM_START = re.compile(rb"\s*(?:data|event|id|retry)?:")
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
+# Stands for the `[DONE]` that closes a stream.
+DONE: Json = {}
+# In the body of a stream that failed, this key says whether the model had begun to write.
+BEGUN = "output_began"
 
 
 def encode(body: Any) -> bytes:
@@ -97,7 +101,7 @@ class Codec(ABC):
         events = list(_events(raw))
         try:
             whole = self._assemble(events) if all(isinstance(event, dict) for event in events) else None
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
             whole = None
         return whole or {"error": "The stream ended before the reply did."}
 
@@ -117,7 +121,8 @@ class Codec(ABC):
         if failed:
             answer.cause, answer.error, answer.retry_after = failed.cause, failed.error, failed.retry_after
         # Only an error that turns the request away, before a word is written, is known to be free.
-        answer.may_be_billed = bool(answer.cause) and (not failed or failed.cause == "temporary" or bool(answer.text))
+        is_free = failed and failed.cause != "temporary" and not failed.may_be_billed and not _has_begun(answer, body)
+        answer.may_be_billed = bool(answer.cause) and not is_free
         split_thoughts(answer)
         return answer
 
@@ -140,11 +145,17 @@ class Codec(ABC):
         """The whole body from a stream's events, or None if the stream lacks its end."""
 
 
+def _has_begun(answer: Answer, body: Json) -> bool:
+    return bool(answer.text or answer.reasoning or answer.tool_calls or body.get(BEGUN))
+
+
 def _events(raw: bytes) -> Iterator[Any]:
     """The data of each server-sent event."""
     for event in _EVENT_END.split(raw):
         data = b"\n".join(line[5:] for line in event.splitlines() if line.startswith(b"data:")).strip()
-        if data and data != b"[DONE]":
+        if data == b"[DONE]":
+            yield DONE
+        elif data:
             try:
                 yield _decode_object(data)
             except (ValueError, RecursionError):

@@ -10,7 +10,7 @@ from yarl import URL
 
 from episweep.authoring.reply import SIGNED, Message
 from episweep.providers.answers import reconcile, set_ending, split_thoughts
-from episweep.providers.codecs.base import Codec, Json
+from episweep.providers.codecs.base import DONE, Codec, Json
 from episweep.providers.codecs.parts import Slot, sign, slots_of
 from episweep.providers.endpoints import counts_max_tokens
 from episweep.providers.untrusted import MOST_TOKENS, at, count, mend, objects, text, usd
@@ -120,6 +120,8 @@ class ChatCodec(Codec):
         return plain
 
     def streamed(self, url: URL, body: Json) -> tuple[URL, Json]:
+        if self._endpoint.provider == "mistral":  # it counts unasked, and refuses a field that it does not know
+            return super().streamed(url, body)
         return url, body | {"stream": True, "stream_options": {"include_usage": True}}
 
     def read(self, status: int, raw: bytes, headers: Mapping[str, str]) -> Answer:
@@ -198,17 +200,31 @@ class ChatCodec(Codec):
     def _assemble(self, events: list[Json]) -> Json | None:
         body: Json = {}
         choice: Json = {"message": {}}
+        is_over = is_counted = False
         for event in events:
             body |= {name: value for name, value in event.items() if value}
             for chunk in event.get("choices") or ():
-                _extend(choice["message"], chunk.get("delta") or chunk.get("message") or {})
+                _extend(choice["message"], _flattened(chunk.get("delta") or chunk.get("message") or {}))
                 if entries := at(chunk, "logprobs", "content"):
                     choice.setdefault("logprobs", {"content": []})["content"] += entries
                 choice |= {k: chunk[k] for k in ("finish_reason", "native_finish_reason", "error") if chunk.get(k)}
+            is_over = bool(choice.get("finish_reason") or choice.get("error") or body.get("error"))
+            is_counted |= is_over and bool(event.get("usage"))
+        if choice.get("error") or body.get("error"):
+            if not is_counted:  # some servers count as they go, and the usage so far would pass for the whole
+                body.pop("usage", None)
+        elif not (is_counted or (is_over and events[-1] is DONE)):  # the usage follows the finish reason
+            return None
         for call in objects(choice["message"].get("tool_calls")):
             call.pop("index", None)
-        is_over = choice.get("finish_reason") or choice.get("error") or body.get("error")
-        return body | {"object": "chat.completion", "choices": [choice]} if is_over else None
+        return body | {"object": "chat.completion", "choices": [choice]}
+
+
+def _flattened(delta: Json) -> Json:
+    """Mistral streams its content as lists of parts while it thinks, and as plain text after that."""
+    if not isinstance(content := delta.get("content"), list):
+        return delta
+    return delta | {"content": _joined(content, "text"), "reasoning": _joined(content, "thinking")}
 
 
 def _extend(whole: Json, delta: Json) -> None:
@@ -217,7 +233,8 @@ def _extend(whole: Json, delta: Json) -> None:
         if isinstance(value, str) and name in _PIECEWISE and isinstance(whole.get(name), str):
             whole[name] += value
         elif isinstance(value, dict):
-            _extend(whole.setdefault(name, {}), value)
+            whole[name] = whole.get(name) or {}
+            _extend(whole[name], value)
         elif isinstance(value, list):
             items = whole[name] = whole.get(name) or []
             for item in value:
@@ -227,9 +244,10 @@ def _extend(whole: Json, delta: Json) -> None:
             whole[name] = value
 
 
-def _continues(item: Json, begun: Json) -> bool:
-    is_alike = all(not item.get(name) or not begun.get(name) or item[name] == begun[name] for name in ("id", "type"))
-    return is_alike and "index" in item and item["index"] == begun.get("index")
+def _continues(item: Any, begun: Any) -> bool:
+    if at(item, "index") is None or item["index"] != at(begun, "index"):
+        return False
+    return all(not item.get(name) or not begun.get(name) or item[name] == begun[name] for name in ("id", "type"))
 
 
 def _joined(content: Any, kind: str) -> str:

@@ -12,7 +12,7 @@ from yarl import URL
 from episweep.authoring.reply import Message
 from episweep.providers.answers import reconcile, set_ending
 from episweep.providers.codecs import parts
-from episweep.providers.codecs.base import Codec, Json, merged
+from episweep.providers.codecs.base import BEGUN, Codec, Json, merged
 from episweep.providers.codecs.parts import Slot
 from episweep.providers.endpoints import api_url
 from episweep.providers.traits import THINKING_BUDGETS
@@ -28,6 +28,9 @@ _RENAMED = {
     "logprobs": "responseLogprobs",
     "top_logprobs": "logprobs",
 }
+# These only label a request, or mean nothing to Google.
+_IGNORED = ("parallel_tool_calls", "user", "metadata", "labels", "cache_control")
+_NO_SYSTEM_ROLE = re.compile(r"(models/)?gemma-[1-3]")
 _MODES = {"auto": "AUTO", "required": "ANY", "none": "NONE"}
 
 
@@ -64,12 +67,13 @@ class GeminiCodec(Codec):
                 functions = [_declaration(tool["function"]) for tool in value if "function" in tool]
                 others = [tool for tool in value if "function" not in tool]
                 return {name: [{"functionDeclarations": functions}, *others] if functions else others}
-            case "tool_choice" if isinstance(value, str):
-                return {"toolConfig": {"functionCallingConfig": {"mode": _MODES.get(value, value)}}}
+            case "tool_choice" if isinstance(value, str) or "function" not in value:
+                mode = value if isinstance(value, str) else value["type"]
+                return {"toolConfig": {"functionCallingConfig": {"mode": _MODES.get(mode, mode.upper())}}}
             case "tool_choice":
                 chosen = {"mode": "ANY", "allowedFunctionNames": [value["function"]["name"]]}
                 return {"toolConfig": {"functionCallingConfig": chosen}}
-            case "parallel_tool_calls":
+            case _ if name in _IGNORED:
                 return {}
             case "service_tier" if value in ("auto", "default"):
                 return {}
@@ -77,13 +81,14 @@ class GeminiCodec(Codec):
                 config: Json = {"stopSequences": parts.as_list(value)}
             case "response_format":
                 config = {} if value["type"] == "text" else {"responseMimeType": "application/json"}
-                if schema := at(value, "json_schema", "schema") or value.get("response_schema"):
+                if schema := parts.schema_of(value):
                     config["responseJsonSchema"] = schema
             case "reasoning_effort":
-                config = {"thinkingConfig": self._thinking(value)}
+                config = {"thinkingConfig": self._thinking(value if isinstance(value, str) else value["effort"])}
+            case "thinking" if value["type"] == "disabled" or value.get("budget_tokens") == 0:
+                config = {"thinkingConfig": self._thinking("none")}
             case "thinking":
-                budget = 0 if value["type"] == "disabled" else value.get("budget_tokens", -1)
-                config = {"thinkingConfig": {"thinkingBudget": budget, "includeThoughts": budget != 0}}
+                config = {"thinkingConfig": {"thinkingBudget": value.get("budget_tokens", -1), "includeThoughts": True}}
             case _:
                 spelled = _RENAMED.get(name) or re.sub(r"_(\w)", lambda found: found[1].upper(), name)
                 if spelled in _TOP_LEVEL:
@@ -99,8 +104,12 @@ class GeminiCodec(Codec):
         return {"thinkingLevel": level.upper(), "includeThoughts": not is_off}
 
     def _contents(self, messages: Sequence[Message]) -> tuple[list[Json], list[Json]]:
-        system: list[Json] = []
+        leading, messages = parts.split_system(messages, takes_later=False)
+        system = [part for message in leading for part in _parts(message.get("content"))]
         contents: list[Json] = []
+        last = None  # the role whose parts the last content holds
+        if system and (not messages or _NO_SYSTEM_ROLE.match(self._model)):  # the API needs a turn of the user's
+            system, contents, last = [], [{"role": "user", "parts": system}], "user"
         functions: dict[str, str] = {}  # by the id of their call
         for message in messages:
             role, content = message["role"], message.get("content")
@@ -113,12 +122,10 @@ class GeminiCodec(Codec):
                 written = _result(message, functions)
             else:
                 written = _parts(content)
-            side = "model" if role == "assistant" else "user"
-            if role in ("system", "developer"):
-                system += written
-            elif contents and contents[-1]["role"] == side:
+            if role == last:
                 contents[-1]["parts"] += written
             elif written:
+                side, last = "model" if role == "assistant" else "user", role
                 contents.append({"role": side, "parts": written})
         return system, contents
 
@@ -184,6 +191,8 @@ class GeminiCodec(Codec):
         written: list[Json] = []
         logprobs: Json = {"chosenCandidates": [], "topCandidates": []}
         for event in events:
+            if event and not candidate.get("finishReason"):  # the usage so far would pass for the whole
+                body.pop("usageMetadata", None)
             body |= event
             candidate |= (chunk := at(event, "candidates", 0) or {})
             written += at(chunk, "content", "parts") or []
@@ -191,8 +200,7 @@ class GeminiCodec(Codec):
                 entries += at(chunk, "logprobsResult", name) or []
         candidate |= {"content": {"role": "model", "parts": written}, "logprobsResult": logprobs}
         if body.get("error"):
-            # Not the usage so far, which would pass for the whole.
-            return {"error": body["error"], "candidates": [candidate | {"finishReason": "OTHER"}]}
+            return {"error": body["error"], BEGUN: "candidates" in body}
         is_over = candidate.get("finishReason") or at(body, "promptFeedback", "blockReason")
         return body | {"candidates": [candidate]} if is_over else None
 
@@ -225,15 +233,16 @@ def _media(url: str, media_type: str | None) -> Json:
 
 
 def _call(call: Json, fields: Json) -> Json:
-    function = {"id": call["id"], "name": call["function"]["name"], "args": parts.arguments_of(call)}
-    return {"functionCall": function, **fields}
+    id, _, signature = call["id"].partition(parts.ID_SEPARATOR)
+    function = {"id": id, "name": call["function"]["name"], "args": parts.arguments_of(call)}
+    return {"functionCall": function, **({"thoughtSignature": signature} if signature else fields)}
 
 
 def _result(message: Message, functions: Mapping[str, str]) -> list[Json]:
     id, content = message["tool_call_id"], message.get("content")
     if id not in functions:
         raise ValueError(f"no earlier message has the tool call '{id}'")
-    response = {"id": id, "name": functions[id], "response": {"output": parts.text_of(content)}}
+    response = {"id": parts.own_id(id), "name": functions[id], "response": {"output": parts.text_of(content)}}
     media = [part for part in _parts(content) if "text" not in part]
     return [{"functionResponse": response | {"parts": media} if media else response}]
 

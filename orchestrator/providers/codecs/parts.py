@@ -11,6 +11,9 @@ from episweep.authoring.reply import SIGNED, Message
 from episweep.providers.untrusted import mend
 
 Json = dict[str, Any]
+# LiteLLM keeps Gemini's signature in the id of a tool call, behind this.
+ID_SEPARATOR = "__thought__"
+_SYSTEM = ("system", "developer")
 
 
 class Slot(Struct, array_like=True, gc=False):
@@ -49,6 +52,30 @@ def without_signed(messages: Sequence[Message]) -> list[Message]:
     return [{name: value for name, value in message.items() if name != SIGNED} for message in messages]
 
 
+def split_system(messages: Sequence[Message], takes_later: bool) -> tuple[Sequence[Message], Sequence[Message]]:
+    """The leading system messages, and the conversation.
+
+    A later one keeps its place as a user's message, though behind any tool results. A model that `takes_later` system
+    messages takes one only between the user's turn and its own, so there it waits for the end of the user's turn.
+    """
+    start = next((place for place, message in enumerate(messages) if message["role"] not in _SYSTEM), len(messages))
+    leading, rest = messages[:start], messages[start:]
+    if {message["role"] for message in rest}.isdisjoint(_SYSTEM):
+        return leading, rest
+    placed: list[Message] = []
+    waiting: list[Json] = []
+    for message in [*rest, {"role": "assistant"}]:
+        if message["role"] in _SYSTEM:
+            waiting += [part for part in marked_parts(message) if text_of([part]).strip()]
+            continue
+        if waiting and (message["role"] == "assistant" or (message["role"] == "user" and not takes_later)):
+            role = "system" if takes_later and placed[-1]["role"] != "assistant" else "user"
+            placed.append({"role": role, "content": waiting})
+            waiting = []
+        placed.append(message)
+    return leading, placed[:-1]
+
+
 def arrange(
     message: Message, slots: Sequence[Slot], text: Callable[[str, Json], Json], call: Callable[[Json, Json], Json]
 ) -> list[Json]:
@@ -77,6 +104,14 @@ def parts_of(content: Any) -> Sequence[Json]:
     return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content or ()]
 
 
+def marked_parts(message: Message) -> Sequence[Json]:
+    """A message's parts, the last of which carries any cache breakpoint of the message itself."""
+    parts = parts_of(message.get("content"))
+    if parts and "cache_control" in message:
+        return [*parts[:-1], {**parts[-1], "cache_control": message["cache_control"]}]
+    return parts
+
+
 def text_of(content: Any) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in parts_of(content))
 
@@ -96,6 +131,15 @@ def tool_call(id: Any, name: Any, arguments: Any) -> Json:
     """A tool call in OpenAI's shape, whose arguments are JSON text."""
     written = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
     return {"id": mend(id), "type": "function", "function": {"name": mend(name), "arguments": written}}
+
+
+def own_id(call_id: str) -> str:
+    return call_id.partition(ID_SEPARATOR)[0]
+
+
+def schema_of(response_format: Mapping[str, Any]) -> Any:
+    """The schema that a `response_format` names, in OpenAI's spelling or LiteLLM's."""
+    return response_format.get("json_schema", {}).get("schema") or response_format.get("response_schema")
 
 
 def arguments_of(call: Mapping[str, Any]) -> Any:

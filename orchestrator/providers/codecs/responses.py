@@ -5,9 +5,9 @@ from typing import Any
 
 from episweep.authoring.reply import Message
 from episweep.providers.answers import reconcile, set_ending
-from episweep.providers.codecs.base import Codec, Json, merged
+from episweep.providers.codecs.base import BEGUN, Codec, Json, merged
 from episweep.providers.codecs.chat import openai_credentials
-from episweep.providers.codecs.parts import Slot, arrange, image_of, parts_of, sign, slots_of, tool_call
+from episweep.providers.codecs.parts import Slot, arrange, image_of, own_id, parts_of, sign, slots_of, tool_call
 from episweep.providers.untrusted import at, count, mend, objects, text
 from episweep.providers.wire import Answer
 
@@ -39,8 +39,9 @@ class ResponsesCodec(Codec):
         for message in messages:
             role, content = message["role"], message.get("content")
             if role == "tool":
+                id = own_id(message["tool_call_id"])
                 output = content if isinstance(content, str) else list(map(_part, parts_of(content)))
-                items.append({"type": "function_call_output", "call_id": message["tool_call_id"], "output": output})
+                items.append({"type": "function_call_output", "call_id": id, "output": output})
             elif type(content) is str and len(message) == 2:
                 items.append(message)
             elif role == "assistant":
@@ -93,17 +94,21 @@ class ResponsesCodec(Codec):
         answer.text, answer.reasoning = "".join(words), "\n\n".join(filter(None, thoughts)) or None
         answer.tool_calls, answer.logprobs = calls or None, mend(logprobs) if logprobs else None
         answer.signed = sign(self.name, slots) if is_signed else None
-        reason = text(at(body, "incomplete_details", "reason")) or text(body.get("status"))
+        status = text(body.get("status"))
+        reason = text(at(body, "incomplete_details", "reason")) or status
         set_ending(answer, "tool_calls" if calls and reason == "completed" else reason)
+        if status not in (None, "completed") and not answer.cause and answer.finish_reason != "length":
+            answer.cause, answer.error, answer.warning = "temporary", f"The reply was broken off ({reason}).", None
         if refusal:
             answer.cause, answer.error = "refusal", refusal
 
     def _assemble(self, events: list[Json]) -> Json | None:
+        begun = {BEGUN: any(event.get("type") == "response.output_item.added" for event in events)}
         for event in reversed(events):
             if event.get("type") in _LAST_EVENTS:
-                return dict(event["response"])
-            if event.get("type") == "error":
-                return {"error": event.get("error") or event}
+                return {**event["response"], **(begun if event["response"].get("error") else {})}
+            if event.get("type") == "error" or event.get("error"):
+                return {"error": event.get("error") or event, **begun}
         return None
 
 
@@ -150,5 +155,5 @@ def _text(words: str, fields: Json) -> Json:
 
 def _call(call: Json, fields: Json) -> Json:
     function = call["function"]
-    named = {"call_id": call["id"], "name": function["name"], "arguments": function["arguments"]}
+    named = {"call_id": own_id(call["id"]), "name": function["name"], "arguments": function["arguments"]}
     return {"type": "function_call", **named, **fields}
