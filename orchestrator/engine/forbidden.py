@@ -45,7 +45,9 @@ class Forbidden:
         coordinator = self._coordinator
         for route, held in list(self.held.items()) if now - self._last_at > _QUIET else ():
             calls = (call for link in coordinator.links for call in link.calls.values())
-            if any(call.route is route and call not in held for call in calls):
+            others = (call for call in calls if call.route is route and call not in held)
+            # A call that waits for money may be waiting for the held episodes to end.
+            if any(call.sent_at is not None or not coordinator.calls.short_of_money for call in others):
                 continue
             if self._is_the_key(route, held):
                 coordinator.calls.halt(route, "key", next(iter(held.values())))
