@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any
 
 from episweep import __version__
-from episweep.storage.folder import Launch
+from episweep.storage.plan import Launch
 from episweep.sweep.sources import Source
 
 _PACKAGES = ("aiohttp", "duckdb", "hydra-core", "litellm", "pyarrow", "ray", "torch", "transformers")

@@ -19,7 +19,8 @@ from episweep.limits.precision import MINIMUM, Look, Scores, decide
 from episweep.results.tables import connect
 from episweep.runner import Runner, Summary
 from episweep.storage import seeds
-from episweep.storage.folder import Cell, is_run
+from episweep.storage.folder import is_run
+from episweep.storage.plan import Cell
 from episweep.storage.seeds import Seeds
 from episweep.sweep.expand import balanced_groups
 from episweep.sweep.project import Project

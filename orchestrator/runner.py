@@ -20,7 +20,10 @@ from episweep.engine.history import History
 from episweep.engine.prepare import fill, prepare
 from episweep.engine.routes import Routes
 from episweep.errors import ConfigError, Stopped
-from episweep.storage.folder import Cell, Plan, StoreError, is_run, read_manifest, read_plan
+from episweep.storage.files import StoreError
+from episweep.storage.folder import is_run
+from episweep.storage.manifest import read_manifest
+from episweep.storage.plan import Cell, Plan, read_plan
 from episweep.storage.records import Noted
 from episweep.storage.store import Store, check_usable
 from episweep.sweep import typed

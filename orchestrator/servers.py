@@ -14,7 +14,7 @@ from episweep.engine.prepare import UNFINISHED
 from episweep.engine.routes import Routes
 from episweep.errors import ConfigError
 from episweep.results.tables import connect
-from episweep.storage.folder import SETUP_LENGTH, Cell
+from episweep.storage.plan import SETUP_LENGTH, Cell
 from episweep.sweep.project import Project
 
 _ANSWERED = f"SELECT DISTINCT model, left(episode_id, {SETUP_LENGTH}), base_url FROM calls WHERE status = 'ok'"

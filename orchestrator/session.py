@@ -21,7 +21,8 @@ from episweep.errors import ConfigError, Stopped, unknown
 from episweep.results.tables import connect
 from episweep.runner import Runner, Summary, folder_of, stored_plan
 from episweep.storage import seeds
-from episweep.storage.folder import RESERVED, Cell, Plan, is_run
+from episweep.storage.folder import RESERVED, is_run
+from episweep.storage.plan import Cell, Plan
 from episweep.storage.records import Ended, Noted
 from episweep.sweep import layers, overrides, typed
 from episweep.sweep.expand import Expansion, seeds_of

@@ -22,7 +22,7 @@ from episweep.engine.routes import Routes
 from episweep.errors import ConfigError
 from episweep.runner import Summary
 from episweep.storage import seeds
-from episweep.storage.folder import SUPERSEDED, Cell
+from episweep.storage.plan import SUPERSEDED, Cell
 from episweep.sweep.cells import CellMaker
 from episweep.sweep.project import Project
 from episweep.terminal import say

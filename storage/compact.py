@@ -10,11 +10,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from episweep.storage import folder as files
-from episweep.storage import parquet
+from episweep.storage import files, parquet
 from episweep.storage.fold import Rows, stored_schemas
-from episweep.storage.folder import Cell, Manifest
 from episweep.storage.journal import Journal, Segment
+from episweep.storage.manifest import FORMAT, SERIAL, Manifest, journals, read_manifest
+from episweep.storage.plan import Cell
 from episweep.storage.records import Ended, Noted
 from episweep.storage.regroup import by_episode
 
@@ -29,12 +29,12 @@ LEDGERS = ("calls", "steps")
 
 def catch_up(folder: Path, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
     """Compact if there is anything to, and leave no file but the manifest's and the later journals."""
-    sweep_up(folder, manifest := files.read_manifest(folder))
-    if files.journals(folder, manifest) or not manifest.files or manifest.format < files.FORMAT:
+    sweep_up(folder, manifest := read_manifest(folder))
+    if journals(folder, manifest) or not manifest.files or manifest.format < FORMAT:
         try:
             compact(folder, manifest, before, cells, everything)
         finally:
-            sweep_up(folder, files.read_manifest(folder))
+            sweep_up(folder, read_manifest(folder))
 
 
 def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
@@ -44,7 +44,7 @@ def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell],
     With `everything`, none is in play, and a request without an answer is lost.
     """
     work = _Compaction(folder, old)
-    paths = [path for path in files.journals(folder, old) if path.suffix != ".log" or int(path.stem) < before]
+    paths = [path for path in journals(folder, old) if path.suffix != ".log" or int(path.stem) < before]
     with ExitStack() as stack:
         work.fold([stack.enter_context(closing(Segment(path))) for path in paths], cells, everything)
     work.manifest.first_journal = before
@@ -56,7 +56,7 @@ def sweep_up(folder: Path, manifest: Manifest) -> None:
     kept = {folder / name for names in manifest.files.values() for name in names}
     kept |= {folder / manifest.carried} if manifest.carried else set()
     for pattern in ("journal/{}.log", "journal/{}.carry", "*/part-{}.parquet", "*/part-{}.tmp"):
-        for path in set(folder.glob(pattern.format(files.SERIAL))) - kept:
+        for path in set(folder.glob(pattern.format(SERIAL))) - kept:
             # Judge a journal by its number, never by an earlier listing: the writer may have started one since.
             unfolded = path.suffix == ".log" and int(path.stem) >= manifest.first_journal
             if not unfolded and path.parent.name != "artifacts":
@@ -76,7 +76,7 @@ class _Compaction:
         for table, schema in stored_schemas(manifest, cells).items():
             self._written |= dict.fromkeys(manifest.files.get(table, ()), schema)
         # Files with an older schema are written anew below, so this also migrates a run.
-        manifest.format = files.FORMAT
+        manifest.format = FORMAT
         earlier = set(self._written)
         manifest.serial += 1
         carried = f"journal/{manifest.serial:08}.carry"

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from episweep.storage import folder as files
+from episweep.storage import files
 from episweep.storage.records import Asked
 
 

@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 from msgspec.structs import astuple
 
 from episweep.storage import shapes
-from episweep.storage.folder import Cell, Field, Manifest, StoreError
+from episweep.storage.files import StoreError
+from episweep.storage.manifest import Field, Manifest
+from episweep.storage.plan import Cell
 from episweep.storage.records import Answered, Asked, Began, Ended, Noted, Record, Sent, Stepped, Tally, Text
 
 _TEXT, _COUNT, _REAL, TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us")

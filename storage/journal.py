@@ -8,7 +8,7 @@ from zlib import crc32
 
 import msgspec
 
-from episweep.storage.folder import StoreError
+from episweep.storage.files import StoreError
 from episweep.storage.records import Record
 
 # The length has its own checksum, or a damaged length would pass for a torn end and hide all that follows.

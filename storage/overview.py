@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from episweep.storage import seeds
 from episweep.storage.fold import TIME, describe, typed
-from episweep.storage.folder import Cell, Field, Plan
+from episweep.storage.manifest import Field
+from episweep.storage.plan import Cell, Plan
 
 _TEXT, _COUNT, _REAL = pa.string(), pa.int64(), pa.float64()
 _FACTS = {"task_version": _COUNT, "label": _TEXT, "design_group": _TEXT, "planned": _COUNT, "stopped": _TEXT}

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from episweep.storage.folder import Field
+from episweep.storage.manifest import Field
 
 _PLAIN = {type(None): "null", bool: "bool", int: "int", float: "float", str: "text"}
 # A field with only NULLs so far is a number until a value says otherwise, so that `avg` of it works.

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from episweep.storage import folder as files
+from episweep.storage.plan import read_plan
 
 _DONE = b"."
 
@@ -65,7 +65,7 @@ def _serve(folder: Path, parent: int) -> None:
     regroup.MOST_HELD = 12
     gc.disable()  # It would search the same records over and over.
     for line in sys.stdin:
-        catch_up(folder, int(line), files.read_plan(folder).cells, everything=False)
+        catch_up(folder, int(line), read_plan(folder).cells, everything=False)
         os.write(1, _DONE)
         gc.collect()
 

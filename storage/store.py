@@ -10,9 +10,12 @@ from pathlib import Path
 
 import msgspec
 
-from episweep.storage import folder as files
-from episweep.storage.folder import Manifest, StoreError
+from episweep.storage import files
+from episweep.storage.files import StoreError
+from episweep.storage.folder import RESERVED, is_run
 from episweep.storage.journal import Journal
+from episweep.storage.manifest import FORMAT, SERIAL, Manifest, read_manifest
+from episweep.storage.plan import read_plan
 from episweep.storage.records import Record
 from episweep.storage.sidecar import Sidecar
 
@@ -40,18 +43,18 @@ class Store:
         self._syncing: Future[None] = self._syncer.submit(lambda: None)
         self._compacting = self._syncing
         try:
-            if not files.is_run(folder):
+            if not is_run(folder):
                 files.write(folder / "manifest.json", msgspec.json.encode(Manifest()))
-            manifest = files.read_manifest(folder)
-            self.plan = files.read_plan(folder)
+            manifest = read_manifest(folder)
+            self.plan = read_plan(folder)
             (folder / "journal").mkdir(exist_ok=True)
-            numbers = [int(path.stem) + 1 for path in folder.glob(f"journal/{files.SERIAL}.log")]
+            numbers = [int(path.stem) + 1 for path in folder.glob(f"journal/{SERIAL}.log")]
             self._next = max([manifest.first_journal, *numbers])
             self._limit = COMPACT_BYTES
             self._ballast = folder / "journal" / "ballast"
             self._ballast.unlink(missing_ok=True)
             self._fresh = not manifest.files and not numbers
-            if not self._fresh or manifest.format < files.FORMAT:
+            if not self._fresh or manifest.format < FORMAT:
                 self.settle()
         except BaseException:
             self._release()
@@ -131,7 +134,7 @@ class Store:
 
             catch_up(self.folder, before, self.plan.cells, everything)
         # Wait for as much again as is carried, or many long episodes would be copied over and over.
-        carried = files.read_manifest(self.folder).carried
+        carried = read_manifest(self.folder).carried
         self._limit = max(COMPACT_BYTES, 2 * (self.folder / carried).stat().st_size if carried else 0)
 
     def settle(self) -> None:
@@ -163,9 +166,9 @@ def check_usable(folder: Path) -> None:
     """Refuse a folder that holds other things, which compaction could overwrite."""
     if folder.exists() and not folder.is_dir():
         raise StoreError(f"{folder} is a file. Name a folder for the run.")
-    if folder.is_dir() and not files.is_run(folder):
-        ours = {*files.RESERVED, "plan.json", "live.json"}
-        if clash := sorted(path.name for path in folder.iterdir() if path.name in ours or files.is_run(path)):
+    if folder.is_dir() and not is_run(folder):
+        ours = {*RESERVED, "plan.json", "live.json"}
+        if clash := sorted(path.name for path in folder.iterdir() if path.name in ours or is_run(path)):
             raise StoreError(f"{folder} is not a run, and already holds '{clash[0]}'. Name a new folder.")
 
 

@@ -11,12 +11,14 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from episweep.storage import folder as files
-from episweep.storage import overview, parquet
+from episweep.storage import files, overview, parquet
 from episweep.storage.compact import LEDGERS
+from episweep.storage.files import StoreError
 from episweep.storage.fold import Rows, stored_schemas
-from episweep.storage.folder import StoreError
+from episweep.storage.folder import has_writer, runs_in
 from episweep.storage.journal import Segment
+from episweep.storage.manifest import journals, read_manifest
+from episweep.storage.plan import SUPERSEDED, read_plan
 from episweep.storage.regroup import by_episode
 
 _PLANNED = ("cells", "launches", "prices")
@@ -50,7 +52,7 @@ def connect(folder: Path) -> duckdb.DuckDBPyConnection:
     held = ExitStack()
     weakref.finalize(db, held.close)
     parts: dict[str, list[str]] = defaultdict(list)
-    for run in files.runs_in(folder):
+    for run in runs_in(folder):
         name = "" if run == folder else f", {_literal(str(run.relative_to(folder)))} AS run"
         for table, query in _Snapshot(run, held).queries().items():
             parts[table].append(f"SELECT *{name} FROM ({query})")
@@ -80,23 +82,23 @@ class _Snapshot:
         self._held = held
         while not self._open(run):
             pass
-        self._plan = files.read_plan(run)
+        self._plan = read_plan(run)
 
     def _open(self, run: Path) -> bool:
-        self._manifest = manifest = files.read_manifest(run)
-        self._abandoned = not files.has_writer(run)
+        self._manifest = manifest = read_manifest(run)
+        self._abandoned = not has_writer(run)
         with ExitStack() as stack:
             try:
                 self._stored = {
                     table: [stack.enter_context((run / name).open("rb")).fileno() for name in names]
                     for table, names in manifest.files.items()
                 }
-                self._segments = [stack.enter_context(closing(Segment(p))) for p in files.journals(run, manifest)]
+                self._segments = [stack.enter_context(closing(Segment(p))) for p in journals(run, manifest)]
             except FileNotFoundError as error:
-                if files.read_manifest(run) == manifest:
+                if read_manifest(run) == manifest:
                     raise StoreError(f"{error.filename} is missing from the run. Restore it from a backup.") from error
                 return False
-            if files.read_manifest(run) != manifest:
+            if read_manifest(run) != manifest:
                 return False
             self._held.enter_context(stack.pop_all())
         return True
@@ -129,7 +131,7 @@ class _Snapshot:
         queries["cell_episodes"] = queries["episodes"]
         if len({cell.setup for cell in cells.values()}) < len(cells):
             queries["cell_episodes"] = _MEMBERS.format(spans=self._spill(overview.spans(self._plan)), **queries)
-        superseded = _literal(files.SUPERSEDED)
+        superseded = _literal(SUPERSEDED)
         counted = _CELLS.format(cells=queries["cells"], members=queries["cell_episodes"], superseded=superseded)
         return queries | {"cells": f"SELECT * EXCLUDE (place) FROM ({counted})"}
 

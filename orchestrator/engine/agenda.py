@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from episweep.engine.history import History
 from episweep.storage import seeds
-from episweep.storage.folder import Cell, Plan
+from episweep.storage.plan import Cell, Plan
 from episweep.storage.seeds import Seeds
 
 # (seed, the case's place in its file, the case's key)

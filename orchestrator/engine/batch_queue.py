@@ -17,7 +17,7 @@ from episweep.engine.routes import Route
 from episweep.engine.state import Call, Job
 from episweep.errors import ConfigError
 from episweep.storage import dockets
-from episweep.storage.folder import StoreError
+from episweep.storage.files import StoreError
 from episweep.worker.protocol import Recorded
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from episweep.engine.routes import Route
 from episweep.errors import ConfigError
 from episweep.planning.rehearsal import models_without_limit
 from episweep.providers import endpoints, traits
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 from episweep.sweep.project import Project
 
 # For each cell's id, the route of each of its models.

@@ -14,7 +14,7 @@ from episweep.engine.lanes import Scheduler, lanes_of
 from episweep.engine.routes import Route, Routes
 from episweep.engine.state import Track
 from episweep.limits.purse import Purse
-from episweep.storage.folder import Cell, Plan, Rates
+from episweep.storage.plan import Cell, Plan, StoredPrice
 from episweep.sweep.blobs import fingerprint
 from episweep.sweep.cells import recipe_of
 from episweep.sweep.project import Project
@@ -81,7 +81,9 @@ def concurrency_of(project: Project, routes: Iterable[Route]) -> int:
 def _note_rates(plan: Plan, routes: Mapping[str, Route]) -> None:
     latest = {(rates.model, rates.base_url): msgspec.structs.replace(rates, since=0) for rates in plan.prices}
     for route in routes.values():
-        rates = Rates(route.name, route.base_url, msgspec.to_builtins(route.price), route.stated[0], route.stated[1])
+        rates = StoredPrice(
+            route.name, route.base_url, msgspec.to_builtins(route.price), route.stated[0], route.stated[1]
+        )
         if latest.get((route.name, route.base_url)) != rates:
             plan.prices.append(msgspec.structs.replace(rates, since=time.time()))
 

@@ -16,7 +16,7 @@ from episweep.providers.fitting import Fitted, Fitter
 from episweep.providers.prices import Price
 from episweep.providers.traits import UNKNOWN_CLAUDE_LIMIT
 from episweep.providers.wire import LOST, Answer, Endpoint, Traits
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 from episweep.storage.records import Asked
 from episweep.sweep.cells import recipe_of
 from episweep.sweep.project import Project

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from episweep.authoring.task import Task
 from episweep.engine.routes import Route
 from episweep.limits.quota import Charge
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 from episweep.storage.records import Asked, Ended, Tally, Text
 from episweep.sweep.cells import Cases
 from episweep.worker.protocol import Orders, Recorded

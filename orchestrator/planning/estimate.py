@@ -16,7 +16,7 @@ from episweep.planning.samples import Sample, Use
 from episweep.providers import endpoints
 from episweep.providers.charges import Terms, terms_of
 from episweep.providers.wire import Answer
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 from episweep.sweep.cells import Cases
 from episweep.sweep.schema import Engine
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from episweep.planning.rehearsal import REPLY_TOKENS, cap_of, latency_of, rehearse, thinks
 from episweep.planning.samples import Sample, Use, earlier
-from episweep.storage.folder import Cell, Plan
+from episweep.storage.plan import Cell, Plan
 from episweep.sweep.cells import recipe_of
 from episweep.sweep.project import Project
 from episweep.worker import scripted

@@ -22,7 +22,7 @@ from episweep.providers.charges import LIMITS
 from episweep.providers.endpoints import endpoint
 from episweep.providers.traits import will_think
 from episweep.storage import seeds
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 from episweep.sweep.cells import Player, recipe_of, restore
 from episweep.sweep.project import Project
 from episweep.worker import scripted

@@ -10,7 +10,8 @@ import msgspec
 from episweep.authoring.report import Results
 from episweep.results.tables import connect
 from episweep.storage import dockets, warning_log
-from episweep.storage.folder import has_writer, read_plan, runs_in
+from episweep.storage.folder import has_writer, runs_in
+from episweep.storage.plan import read_plan
 
 _EPISODES = """
     SELECT count(*) FILTER (status = 'ok') AS scored, count(*) FILTER (status = 'failed') AS failed,

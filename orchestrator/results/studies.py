@@ -10,7 +10,9 @@ import msgspec
 from episweep import catalog
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError
-from episweep.storage.folder import StoreError, read_plan, runs_in
+from episweep.storage.files import StoreError
+from episweep.storage.folder import runs_in
+from episweep.storage.plan import read_plan
 from episweep.sweep import sources
 from episweep.sweep.project import Kept
 

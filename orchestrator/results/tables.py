@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from episweep.errors import ConfigError, Stopped
-from episweep.storage.folder import StoreError
+from episweep.storage.files import StoreError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

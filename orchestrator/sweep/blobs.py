@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from episweep.errors import ConfigError
-from episweep.storage import folder as files
+from episweep.storage import files
+from episweep.storage.plan import SETUP_LENGTH
 
 # The digests of a folder's files by relative path; a single file has the empty path.
 Listing = dict[str, str]
@@ -17,7 +18,7 @@ _MAX_FILES = 10_000
 _MAX_BYTES = 8 << 30
 
 
-def fingerprint(value: Any, length: int = files.SETUP_LENGTH) -> str:
+def fingerprint(value: Any, length: int = SETUP_LENGTH) -> str:
     """A hash of JSON-like data that ignores the order of keys. Stored ids depend on it, so it can never change."""
     return hashlib.sha256(json.dumps(canonical(value), sort_keys=True).encode()).hexdigest()[:length]
 

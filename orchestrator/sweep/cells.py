@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from episweep.authoring.task import Setup, Task
 from episweep.errors import ConfigError
-from episweep.storage.folder import SETUP_LENGTH, Cell, Plan
+from episweep.storage.plan import SETUP_LENGTH, Cell, Plan
 from episweep.sweep import typed
 from episweep.sweep.blobs import Blobs, Listing, canonical, fingerprint
 from episweep.sweep.cases import read_cases

@@ -11,7 +11,7 @@ from episweep.authoring.task import Setup, Task
 from episweep.errors import ConfigError, unknown
 from episweep.providers.endpoints import check_sampling
 from episweep.storage import seeds
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 from episweep.sweep import key_order, typed
 from episweep.sweep.blobs import fingerprint
 from episweep.sweep.cells import CellMaker, Player, guarded, parameters

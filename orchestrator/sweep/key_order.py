@@ -6,7 +6,7 @@ An id ignores that order, and ids cannot change. Yet a model sees it: a schema's
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 
 _SAME = "which counts as the same episode, so only"
 _REMEDIES = {

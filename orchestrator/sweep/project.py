@@ -14,7 +14,7 @@ from episweep import catalog
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
 from episweep.storage import seeds
-from episweep.storage.folder import SUPERSEDED, Cell, Plan
+from episweep.storage.plan import SUPERSEDED, Cell, Plan
 from episweep.sweep import key_order, reach, sources, typed
 from episweep.sweep.blobs import Blobs, fingerprint
 from episweep.sweep.cells import Cases, CellMaker, Player

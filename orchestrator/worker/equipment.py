@@ -14,7 +14,7 @@ from episweep import catalog
 from episweep.authoring.task import Task
 from episweep.providers.transports import open_transport
 from episweep.providers.wire import Endpoint, Transport
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 from episweep.sweep import blobs
 from episweep.sweep.blobs import Listing
 from episweep.sweep.cells import Recipe, recipe_of, restore

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from episweep.providers.wire import Answer, Endpoint
-from episweep.storage.folder import Cell
+from episweep.storage.plan import Cell
 from episweep.storage.records import Asked, Ended, Stepped
 from episweep.sweep.blobs import Listing
 from episweep.sweep.sources import Source

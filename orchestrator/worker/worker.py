@@ -16,7 +16,8 @@ import msgspec
 from episweep.providers.codecs.parts import without_signed
 from episweep.providers.scrubber import secrets_of
 from episweep.providers.wire import LOST, SIGNATURE, Answer
-from episweep.storage.folder import Cell, raise_file_limit
+from episweep.storage.files import raise_file_limit
+from episweep.storage.plan import Cell
 from episweep.storage.records import Asked, Ended
 from episweep.worker import scripted, values
 from episweep.worker.equipment import Equipment, Kit

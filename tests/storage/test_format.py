@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pyarrow.parquet as pq
 import pytest
 
-from episweep.storage.folder import FORMAT, read_manifest
+from episweep.storage.manifest import FORMAT, read_manifest
 from episweep.storage.store import Store
 from support.server import Server
 
@@ -49,7 +49,7 @@ def test_reading_an_older_format_writes_nothing_and_a_migration_can_be_cut_off(l
     before, rows = stored(), lab.sql("FROM calls ORDER BY episode_id, number")
     assert stored() == before
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("episweep.storage.folder.write", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("episweep.storage.files.write", Mock(side_effect=KeyboardInterrupt))
         patch.setattr("episweep.storage.compact.sweep_up", Mock())
         Store(lab.out)
     assert read_manifest(lab.out).format == 1 and lab.sql("FROM calls ORDER BY episode_id, number") == rows

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from episweep.storage.folder import StoreError
+from episweep.storage.files import StoreError
 from episweep.storage.journal import Journal, Segment
 from episweep.storage.records import Stepped
 

@@ -6,7 +6,9 @@ import psutil
 import pytest
 
 from episweep.storage import compact, store
-from episweep.storage.folder import StoreError, has_writer, read_manifest
+from episweep.storage.files import StoreError
+from episweep.storage.folder import has_writer
+from episweep.storage.manifest import read_manifest
 from episweep.storage.records import Noted
 from episweep.storage.store import Store
 from episweep.storage.views import connect

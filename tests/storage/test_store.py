@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from episweep.storage import regroup, store
-from episweep.storage.folder import Cell, StoreError
+from episweep.storage.files import StoreError
 from episweep.storage.journal import Journal, Segment
+from episweep.storage.plan import Cell
 from episweep.storage.records import Answered, Asked, Began, Ended, Sent, Tally
 from episweep.storage.store import Store
 from episweep.storage.views import connect

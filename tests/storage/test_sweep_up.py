@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from episweep.storage.compact import sweep_up
-from episweep.storage.folder import Manifest
+from episweep.storage.manifest import Manifest
 
 
 def test_a_journal_that_the_writer_starts_during_a_sweep_survives_it(tmp_path, monkeypatch):

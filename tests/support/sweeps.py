@@ -1,7 +1,7 @@
 """Expands a sweep without playing it."""
 
 from episweep.storage import seeds
-from episweep.storage.folder import Plan
+from episweep.storage.plan import Plan
 from episweep.sweep import layers
 from episweep.sweep.expand import Expansion
 from episweep.sweep.project import Project

@@ -1,0 +1,73 @@
+"""What a run was asked to do: its cells, launches and prices, as `plan.json` stores them."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, field
+
+from episweep.storage import files
+from episweep.storage.seeds import Seeds
+
+SETUP_LENGTH = 12
+SUPERSEDED = "The task has a new version."
+
+
+class Cell(Struct):
+    """One combination of settings. It plays each of its cases with each of `seeds`, and single cases with `picks`."""
+
+    id: str
+    setup: str
+    task: str
+    model: str
+    roles: dict[str, str]
+    params: dict[str, Any]
+    sampling: dict[str, dict[str, Any]]
+    cases: str | None
+    recipe: dict[str, Any]
+    group: str = ""
+    seeds: Seeds = ()
+    picks: dict[str, Seeds] = {}
+    stopped: str | None = None
+    spare: Seeds = ()  # asked for, but not taken by a sweep that stops at a precision
+
+    def stem(self, case: str) -> str:
+        """An episode's id is its stem, a hyphen and its seed. Without cases, the case's key is empty."""
+        return f"{self.setup}-{case}" if case else self.setup
+
+
+class Launch(Struct):
+    """One start of `run` or `resume`, with the settings and the code that it used."""
+
+    started_at: float
+    config: dict[str, Any]
+    versions: dict[str, str]
+    git_commit: str | None
+    git_dirty: bool | None
+
+
+class StoredPrice(Struct):
+    """The price and quota that applied to a model from the time `since`."""
+
+    model: str
+    base_url: str | None
+    rates: dict[str, Any] | None
+    rpm: float | None
+    tpm: float | None
+    since: float = 0
+
+
+class Plan(Struct):
+    """All that was ever asked of a run. `case_sets` lists case keys; storage does not look into `settings`."""
+
+    cells: dict[str, Cell] = {}
+    case_sets: dict[str, list[str]] = {}
+    launches: list[Launch] = []
+    prices: list[StoredPrice] = []
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def case_keys(self, cell: Cell) -> list[str]:
+        return self.case_sets[cell.cases] if cell.cases else [""]
+
+
+def read_plan(folder: Path) -> Plan:
+    return files.read(folder / "plan.json", Plan) if (folder / "plan.json").exists() else Plan()
