@@ -10,12 +10,12 @@ from typing import Any
 
 from episweep import __version__
 from episweep.storage.plan import Launch
-from episweep.sweep.sources import Source
+from episweep.sweep.sources import TaskSource
 
 _PACKAGES = ("aiohttp", "duckdb", "hydra-core", "litellm", "pyarrow", "ray", "torch", "transformers")
 
 
-def launch(config: dict[str, Any], sources: Iterable[Source]) -> Launch:
+def launch(config: dict[str, Any], sources: Iterable[TaskSource]) -> Launch:
     """The commit is that of the task file's repository, or else of the working folder's."""
     versions = {"episweep": __version__, "python": platform.python_version()}
     for package in _PACKAGES:

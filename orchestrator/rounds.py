@@ -37,7 +37,7 @@ _BY_SEED = """
 
 
 @dataclass(frozen=True)
-class Standing:
+class SeedDecision:
     """The seeds that a cell has by now, out of its `bound`, and why it takes no more, once that is decided."""
 
     taken: Seeds
@@ -48,24 +48,24 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Survey:
+class PrecisionCheck:
     """`metrics` has the run's numeric metrics, and `scored` counts these cells' scored episodes by task."""
 
-    standings: dict[str, Standing]
+    decisions: dict[str, SeedDecision]
     metrics: list[str]
     scored: Counter[str]
 
 
-def survey(
+def check_precision(
     project: Project, cells: Sequence[Cell], folder: Path, history: History, tried: Mapping[str, Seeds] = {}
-) -> Survey:
+) -> PrecisionCheck:
     """Where the cells stand, from stored results alone. A failure outside `tried` is yet to be retried."""
     precision = project.operation.precision
     assert precision.metric and precision.half_width
     cells = [project.plan.cells[cell.id] for cell in cells if cell.seeds]
     metrics, columns = _read(project, cells, folder, precision.metric) if history.states else ([], [{}] * len(cells))
     by_cell = dict(zip((cell.id for cell in cells), columns, strict=True))
-    found = Survey({}, metrics, Counter())
+    found = PrecisionCheck({}, metrics, Counter())
     for group in balanced_groups(cells):
         bounds = [seeds.union(cell.seeds, cell.spare) for cell in group]
         scores, begun, is_held = [], 0, False
@@ -78,7 +78,7 @@ def survey(
         for at, (cell, bound) in enumerate(zip(group, bounds, strict=True)):
             reason = _reason(looks[at], precision.metric, precision.half_width, len(group) > 1) if looks else None
             is_short = bool(looks and looks[at].sample and not looks[at].is_enough)
-            found.standings[cell.id] = Standing(seeds.first(bound, count), bound, reason, is_short, is_held)
+            found.decisions[cell.id] = SeedDecision(seeds.first(bound, count), bound, reason, is_short, is_held)
     return found
 
 
@@ -130,7 +130,7 @@ def _reason(look: Look, metric: str, half_width: float, is_grouped: bool) -> str
     return f"{'Its design group reached' if is_grouped else 'Reached'} ±{half_width:g} at {taken}: {found}."
 
 
-def misspelt(project: Project, found: Survey) -> ConfigError | None:
+def misspelt(project: Project, found: PrecisionCheck) -> ConfigError | None:
     """The error for a metric that no episode returns, once every task has had its chance."""
     metric = project.operation.precision.metric or ""
     if metric in found.metrics or found.scored.total() < _PROBE or not all(found.scored.values()):
@@ -147,10 +147,10 @@ def play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summa
     tried: dict[str, Seeds] = {}
     while True:
         with closing(History(runner.folder if is_run(runner.folder) else None)) as history:
-            found = survey(project, cells, runner.folder, history, tried)
+            found = check_precision(project, cells, runner.folder, history, tried)
             if (error := misspelt(project, found)) and not summaries:
                 raise error
-            asked = [settle(project, cell, found.standings.get(cell.id)) for cell in cells]
+            asked = [apply_decision(project, cell, found.decisions.get(cell.id)) for cell in cells]
             fresh = [] if error else _next_round(project, asked, found, tried)
             if summaries and not fresh:
                 counts = sum((share.counts for share in divide(project.plan, asked, history, ())), Counter[str]())
@@ -165,9 +165,9 @@ def play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summa
     if error:
         say(f"Error: {error}")
         return replace(summary, stopped=str(error), exit_code=3)
-    if short := sum(standing.is_short for standing in found.standings.values()):
+    if short := sum(decision.is_short for decision in found.decisions.values()):
         project.warnings.add(
-            f"{short:,} of {len(found.standings):,} cells ran out of seeds before the precision was reached, "
+            f"{short:,} of {len(found.decisions):,} cells ran out of seeds before the precision was reached, "
             f"which takes at least {MINIMUM}. To go on, run the sweep again with a longer seed range."
         )
     return summary
@@ -187,19 +187,21 @@ def _whole(rounds: Sequence[Summary], counts: Counter[str]) -> Summary:
     )
 
 
-def settle(project: Project, cell: Cell, standing: Standing | None) -> Cell:
+def apply_decision(project: Project, cell: Cell, decision: SeedDecision | None) -> Cell:
     """Put the decision into the plan. Gives the cell as far as this command's own seeds go."""
-    if not standing:
+    if not decision:
         return cell
     stored = project.plan.cells[cell.id]
-    stored.seeds, stored.spare = standing.taken, seeds.minus(standing.bound, standing.taken)
-    stored.stopped = standing.stopped or (stored.stopped if standing.is_held else None)
-    return msgspec.structs.replace(cell, seeds=seeds.below(standing.taken, cell.seeds[-1][1]))
+    stored.seeds, stored.spare = decision.taken, seeds.minus(decision.bound, decision.taken)
+    stored.stopped = decision.stopped or (stored.stopped if decision.is_held else None)
+    return msgspec.structs.replace(cell, seeds=seeds.below(decision.taken, cell.seeds[-1][1]))
 
 
-def _next_round(project: Project, asked: Sequence[Cell], found: Survey, tried: Mapping[str, Seeds]) -> list[Cell]:
+def _next_round(
+    project: Project, asked: Sequence[Cell], found: PrecisionCheck, tried: Mapping[str, Seeds]
+) -> list[Cell]:
     if tried:
-        going = (cell for cell in asked if cell.seeds and not found.standings[cell.id].is_held)
+        going = (cell for cell in asked if cell.seeds and not found.decisions[cell.id].is_held)
         later = (msgspec.structs.replace(c, seeds=seeds.minus(c.seeds, tried[c.id]), picks={}) for c in going)
         return [cell for cell in later if cell.seeds]
     # A few episodes show whether the metric exists. Through a batch API, that could take days.

@@ -103,7 +103,7 @@ class Runner:
         if config is not None and config != self._launched:
             project.plan.launches.append(provenance.launch(config, project.sources.values()))
             self._launched = config
-        project.plan.settings = msgspec.to_builtins(project.kept)
+        project.plan.settings = msgspec.to_builtins(project.stored)
         store.plan = project.plan
         project.warnings.keep_in(store.folder)
         try:
@@ -114,7 +114,7 @@ class Runner:
         return store
 
     def play(self, cells: Sequence[Cell], config: dict[str, Any], offline: bool = False) -> tuple[Summary, Batch]:
-        """Play what is missing of cells that the project has adopted. An interrupt is raised once all is recorded."""
+        """Play what is missing of cells that were added to the project. An interrupt is raised once all is recorded."""
         with self._turn, closing(History(None if not self._store or self._store.is_empty else self.folder)) as history:
             project, budget = self.project, self.project.operation.budget.usd
             routes = self._driver.routes if self._driver else Routes()

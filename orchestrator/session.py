@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from episweep import servers
 from episweep.authoring.report import Results
 from episweep.engine.history import History
@@ -27,8 +25,8 @@ from episweep.storage.records import Ended, Noted
 from episweep.sweep import layers, overrides, typed
 from episweep.sweep.expand import Expansion, seeds_of
 from episweep.sweep.layers import Layers, Setting
-from episweep.sweep.project import Kept
-from episweep.upgrades import Choice, Upgrade
+from episweep.sweep.stored import settings_of
+from episweep.upgrades import Upgrade, UpgradeChoice
 from episweep.worker import values
 
 if TYPE_CHECKING:
@@ -80,7 +78,7 @@ class Session:
             if resume_with:
                 # Consent is for one command, and must not be given again by every later `resume`.
                 command = [word for word in resume_with if not word.lstrip("+").startswith("accept_changes=")]
-                self._project.kept.resume_with, self._project.kept.directory = command, str(Path.cwd())
+                self._project.stored.resume_with, self._project.stored.directory = command, str(Path.cwd())
                 self._runner.save(self._config(self._layers))
         except BaseException:
             self._runner.close()
@@ -95,25 +93,25 @@ class Session:
                 raise ConfigError("A session holds one run. Open another for another `out`.")
             # Only what this call names, or the session's own settings would undo an earlier call's.
             named = {key for grid in layers.read([*settings, keywords]).grids for key in grid}
-            project.configure(given := typed.merged(self._given, chosen.operational(named)))
+            project.settings.configure(given := typed.merged(self._given, chosen.operational(named)))
             self._given = given
             expansion = Expansion(project, chosen)
         else:
-            project.look_again()
+            project.code.rehash()
         project.check_code()
         cells = expansion.cells()
         for warning in expansion.warnings:
             project.warnings.add(warning)
         choice = Upgrade(project, self.folder).for_sweep(cells, self._is_staged)
-        project.adopt(choice.cells)
-        project.check_named_models(expansion.defined)
+        project.add_cells(choice.cells)
+        project.settings.check_named_models(expansion.defined)
         return _play_chosen(self._runner, choice, self._config(chosen))
 
     def play(self, trials: Iterable[Trial]) -> list[Played]:
         """Play exactly these episodes. Those that have ended are read back."""
         cells, ids = self._cells(trials)
         cells, ids = Upgrade(self._project, self.folder).for_trials(cells, ids, self._is_staged)
-        self._project.adopt(cells)
+        self._project.add_cells(cells)
         servers.check(self._project, self.folder, cells)
         with _watching_state(self._runner):
             summary = self._runner.play(cells, self._config(self._layers))[0]
@@ -126,7 +124,7 @@ class Session:
         cells, ids = self._cells(trials)
         planned = dict(self._project.plan.cells)
         try:
-            self._project.adopt(cells)
+            self._project.add_cells(cells)
             with closing(History(None)) as history:
                 prepare(self._project, cells, history, Routes())
         finally:
@@ -203,7 +201,7 @@ def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
         runner.project.check_code()
         words = [setting for setting in settings if isinstance(setting, str)]
         choice = Upgrade(runner.project, runner.folder).for_resume(words)
-        runner.project.check_named_models(())
+        runner.project.settings.check_named_models(())
         return _play_chosen(runner, choice, _operation(runner))
 
 
@@ -219,7 +217,7 @@ def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, l
         Upgrade(project, runner.folder).note_rescoring(scored, len(batch.mismatched))
         if not batch.mismatched:
             # Every stored result is now what this code gives, so further episodes can join them.
-            project.keep_sources()
+            project.code.accept()
             runner.save()
         return scored, batch.mismatched
 
@@ -228,9 +226,9 @@ def resume_command(folder: Folder) -> tuple[list[str], chdir[str]] | None:
     """The study's command that resumes this run instead of `resume`, and where to run it."""
     if not is_run(folder := Path(folder).expanduser()):
         return None
-    kept = msgspec.convert((plan := stored_plan(folder)).settings, Kept)
-    here = kept.directory if kept.directory and Path(kept.directory).is_dir() else "."
-    return ([_as_first_read(word, plan) for word in kept.resume_with], chdir(here)) if kept.resume_with else None
+    stored = settings_of(plan := stored_plan(folder))
+    here = stored.directory if stored.directory and Path(stored.directory).is_dir() else "."
+    return ([_as_first_read(word, plan) for word in stored.resume_with], chdir(here)) if stored.resume_with else None
 
 
 def _as_first_read(word: str, plan: Plan) -> str:
@@ -244,7 +242,7 @@ def _as_first_read(word: str, plan: Plan) -> str:
     return f"{key}={doubled}" if is_old else word
 
 
-def _play_chosen(runner: Runner, choice: Choice, config: dict[str, Any]) -> Summary:
+def _play_chosen(runner: Runner, choice: UpgradeChoice, config: dict[str, Any]) -> Summary:
     choice.refuse_if_nothing_goes_on()
     servers.check(runner.project, runner.folder, choice.cells)
     return choice.complete(_play(runner, choice.cells, config))
@@ -267,7 +265,7 @@ def _watching_state(runner: Runner) -> AbstractContextManager[None]:
             if is_run(runner.folder):
                 runner.save()
 
-    return runner.project.watching_state(save)
+    return runner.project.code.watching_state(save)
 
 
 def _reopened(folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any]) -> Runner:
@@ -280,8 +278,8 @@ def _reopened(folder: Folder, settings: Sequence[Setting], keywords: Mapping[str
     runner = Runner(folder, chosen.operational())
     try:
         for reference in (each for grid in chosen.grids for each in grid.get(("task", "name"), ())):
-            if (name := runner.project.add_task(reference, chosen.home).name) not in runner.project.kept.sources:
-                raise unknown("task in this run:", name, runner.project.kept.sources)
+            if (name := runner.project.code.add(reference, chosen.home).name) not in runner.project.stored.sources:
+                raise unknown("task in this run:", name, runner.project.stored.sources)
         runner.project.load_stored_tasks()
     except BaseException:
         runner.close()

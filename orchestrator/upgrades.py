@@ -31,7 +31,7 @@ CONSENT = "accept_changes=true"
 
 
 @dataclass
-class Choice:
+class UpgradeChoice:
     """The `cells` to play, and the `counts` by state of the older episodes that are left as they are.
 
     `offers` say what it would cost to play those anew, where they are not all done.
@@ -73,14 +73,14 @@ class Upgrade:
         self._is_accepted = project.operation.accept_changes
         versions = {name: source.version for name, source in project.sources.items() if source.builtin}
         cells = [cell for cell in self._plan.cells.values() if cell.task in versions]
-        self._old = [cell for cell in cells if cell.recipe["version"] != versions[cell.task]]
-        self._begun_anew = {cell.task for cell in cells if cell.recipe["version"] == versions[cell.task]}
+        self._old = [cell for cell in cells if cell.spec["version"] != versions[cell.task]]
+        self._begun_anew = {cell.task for cell in cells if cell.spec["version"] == versions[cell.task]}
         self._live = [cell for cell in self._old if cell.stopped != SUPERSEDED]
         self._maker = CellMaker(self._plan, project.blobs, None)
 
-    def for_resume(self, overrides: Sequence[str]) -> Choice:
+    def for_resume(self, overrides: Sequence[str]) -> UpgradeChoice:
         """All cells of the run. A study is played anew whole or not at all, because its report joins its tasks."""
-        choice, left = Choice([]), set[str]()
+        choice, left = UpgradeChoice([]), set[str]()
         for old in _by_study(self._live):
             with closing(History(self._folder)) as history:
                 counts = self._counts(self._as_needed(old, history), history)
@@ -96,10 +96,10 @@ class Upgrade:
         choice.cells = self._project.stored_cells(but=left)
         return choice
 
-    def for_sweep(self, asked: Sequence[Cell], is_staged: bool) -> Choice:
+    def for_sweep(self, asked: Sequence[Cell], is_staged: bool) -> UpgradeChoice:
         """The cells of one sweep. If it `is_staged`, it is one stage of a study's command, which `resume` runs."""
         outdated = {cell.task for cell in self._live}
-        choice = Choice([cell for cell in asked if cell.task not in outdated])
+        choice = UpgradeChoice([cell for cell in asked if cell.task not in outdated])
         for cells in _by_study(cell for cell in asked if cell.task in outdated):
             with closing(History(self._folder)) as history:
                 counts = self._counts(self._stand_ins(cells, history), history)
@@ -179,7 +179,7 @@ class Upgrade:
     @cached_property
     def _predecessors(self) -> dict[str, Cell]:
         """For a cell's id at the present version, the run's cell with the same settings at the latest older one."""
-        old = sorted(self._old, key=lambda cell: cell.recipe["version"])
+        old = sorted(self._old, key=lambda cell: cell.spec["version"])
         return {new.id: cell for new, cell in zip(self._renewed(old), old, strict=True)}
 
     def _earlier(self, cells: Sequence[Cell]) -> dict[str, Cell]:
@@ -200,12 +200,12 @@ class Upgrade:
         """The cells with as many seeds as their precision takes, since a run can be cut off between two rounds."""
         if not (self._project.operation.precision.metric and self._project.operation.precision.half_width):
             return list(old)
-        from episweep.rounds import survey
+        from episweep.rounds import check_precision
 
-        standings = survey(self._project, old, self._folder, history).standings
+        decisions = check_precision(self._project, old, self._folder, history).decisions
         return [
             msgspec.structs.replace(cell, seeds=found.taken, spare=seeds.minus(found.bound, found.taken))
-            if (found := standings.get(cell.id))
+            if (found := decisions.get(cell.id))
             else cell
             for cell in old
         ]
@@ -240,7 +240,7 @@ class Upgrade:
 
     def _news(self, old: Sequence[Cell]) -> str:
         names = ", ".join(sorted({f"'{cell.task}'" for cell in old}))
-        then, now = max(cell.recipe["version"] for cell in old), self._project.tasks[old[0].task].version
+        then, now = max(cell.spec["version"] for cell in old), self._project.tasks[old[0].task].version
         return f"This run played {names} at version {then}, and this Episweep has version {now}."
 
     def _finished(self, old: Sequence[Cell]) -> str:
@@ -260,15 +260,15 @@ class Upgrade:
     def _cost(self, cells: Sequence[Cell], history: History) -> str:
         """The episodes that these cells lack, priced as `plan` would from the same cells' older episodes."""
         from episweep.planning.estimate import Work, estimate
-        from episweep.planning.evidence import OWN, Witnesses
+        from episweep.planning.evidence import OWN, EvidenceFinder
         from episweep.planning.ranges import exactly
 
         project, pairs = self._project, self._earlier(cells)
         shares = [share for share in divide(self._plan, cells, history, UNFINISHED) if share.todo]
-        routes, witnesses = Routes().of(project, cells), Witnesses(project, {self._folder: self._plan})
+        routes, finder = Routes().of(project, cells), EvidenceFinder(project, {self._folder: self._plan})
         works = []
         for share in shares:
-            evidence = witnesses.of(pairs.get((cell := share.cell).id, cell))
+            evidence = finder.of(pairs.get((cell := share.cell).id, cell))
             works.append(Work(cell, routes[cell.id], evidence, exactly(share.todo), project.cases(cell)))
         found, count = estimate(works), f"{sum(share.todo for share in shares):,} episodes"
         if found.unpriced:

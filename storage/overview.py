@@ -86,7 +86,7 @@ def labels(cells: Sequence[Cell]) -> list[str]:
 
 
 def _version(cell: Cell) -> int | None:
-    return cell.recipe.get("version")
+    return cell.spec.get("version")
 
 
 def _settings(cell: Cell) -> dict[str, str]:

@@ -23,7 +23,7 @@ class Cell(Struct):
     params: dict[str, Any]
     sampling: dict[str, dict[str, Any]]
     cases: str | None
-    recipe: dict[str, Any]
+    spec: dict[str, Any] = field(name="recipe")
     group: str = ""
     seeds: Seeds = ()
     picks: dict[str, Seeds] = {}

@@ -16,7 +16,7 @@ from episweep.engine.routes import Route
 from episweep.engine.state import Call
 from episweep.providers import endpoints
 from episweep.providers.codecs.parts import without_signed
-from episweep.providers.wire import FINAL, HALTING, TEMPORARY, UNSERVED, Answer, BatchError, Results
+from episweep.providers.wire import FINAL, HALTING, TEMPORARY, UNSERVED, Answer, BatchError, BatchResults
 from episweep.storage import dockets
 from episweep.storage.dockets import Docket, Entry
 from episweep.storage.records import Began, Ended, Sent, Tally
@@ -178,7 +178,7 @@ class Trip:
         self.desk.open += self._flying
         self._coordinator.calls.in_flight += self._flying
 
-    async def _submit(self, lines: list[bytes]) -> Results | None:
+    async def _submit(self, lines: list[bytes]) -> BatchResults | None:
         """Gives results if there are some already. Afterwards, a docket without an id has no batch."""
         docket, failures = self._docket, 0
         while not self._coordinator.is_stopping:
@@ -191,7 +191,7 @@ class Trip:
                 return results
             failures += 1
             if answer.cause in HALTING - {"model"}:
-                return Results({}, answer)
+                return BatchResults({}, answer)
             if answer.cause not in (*TEMPORARY, "rate_limit", "model") and len(lines) > 1:  # perhaps only too large
                 self.desk.most = len(lines) // 2
                 return None
@@ -207,7 +207,7 @@ class Trip:
             self._coordinator.notices.retrying(self._route, answer)
         return may
 
-    async def _find(self, cut_at: float) -> Results | None:
+    async def _find(self, cut_at: float) -> BatchResults | None:
         """Learn whether a submission that was cut off took place, and if so set the docket's id."""
         docket, client, others = self._docket, self._client, set[str]()
         while True:
@@ -228,7 +228,7 @@ class Trip:
                 raise _Left
             await self._rest(min(max(self._listed_within / 8, (time.time() - cut_at) / 5), _SLOWEST_POLL))
 
-    async def _watch(self, batch_id: str) -> Results:
+    async def _watch(self, batch_id: str) -> BatchResults:
         pause = 0.05
         while True:
             if self._coordinator.is_stopping and not self._is_cancelled:
@@ -241,14 +241,14 @@ class Trip:
                 return results
             await self._rest(pause := min(1.25 * pause, _SLOWEST_POLL))
 
-    async def _collect(self, batch_id: str) -> Results | None:
+    async def _collect(self, batch_id: str) -> BatchResults | None:
         try:
             return await self._client.collect(batch_id)
         except BatchError as error:
             # A wrong key also gets a 404, so a young batch is written off only if the user gives it up.
             is_given_up = self._route.api.batch_cancel or time.time() - self._docket.at > _RESULTS_KEPT
             if error.answer.http_status == 404 and is_given_up:
-                return Results({}, Answer("reset", f"The provider no longer has the batch {batch_id}."))
+                return BatchResults({}, Answer("reset", f"The provider no longer has the batch {batch_id}."))
             raise
 
     async def _insist(self, request: Callable[[], Awaitable[T]]) -> T:
@@ -297,7 +297,7 @@ class Trip:
         if play.ended:
             self._coordinator.close(play)
 
-    async def _book(self, results: Results) -> None:
+    async def _book(self, results: BatchResults) -> None:
         await self._recall()
         coordinator, docket, now = self._coordinator, self._docket, time.monotonic()
         latency, size = time.time() - docket.at, len(self._entries)
@@ -356,7 +356,7 @@ class Trip:
         if answer.cause is None or answer.cause in FINAL:
             arrived.answers.append((sent.at, Recorded(asked.key, answer)))
 
-    def _adapt(self, results: Results, size: int, now: float) -> None:
+    def _adapt(self, results: BatchResults, size: int, now: float) -> None:
         desk, answer = self.desk, results.otherwise
         if answer.cause == "rate_limit":  # the provider's queue is full, and its limit is in no header
             desk.refusals += not desk.open

@@ -16,7 +16,7 @@ from episweep.engine.state import Track
 from episweep.limits.purse import Purse
 from episweep.storage.plan import Cell, Plan, StoredPrice
 from episweep.sweep.blobs import fingerprint
-from episweep.sweep.cells import recipe_of
+from episweep.sweep.cells import spec_of
 from episweep.sweep.project import Project
 from episweep.worker.protocol import Outfit
 
@@ -47,7 +47,7 @@ def prepare(
             cell_routes[cell.id],
             project.cases(cell),
             operation.max_calls or task.max_calls,
-            project.kept.accepted.get(cell.task, 0.0),
+            project.stored.accepted.get(cell.task, 0.0),
             share.todo,
             first=None if share.counts["ok"] or offline else [],
         )
@@ -62,11 +62,11 @@ def prepare(
         todo=sum(track.todo for track in tracks),
         offline=offline,
     )
-    recipes = [recipe_of(track.cell) for track in tracks]
+    specs = [spec_of(track.cell) for track in tracks]
     outfit = Outfit(
         {track.cell.task: project.sources[track.cell.task] for track in tracks},
-        list({fingerprint(each): each for recipe in recipes for each in recipe.files.items()}.values()),
-        list({recipe.inputs for recipe in recipes if recipe.inputs}),
+        list({fingerprint(each): each for spec in specs for each in spec.files.items()}.values()),
+        list({spec.inputs for spec in specs if spec.inputs}),
         {key: route.endpoint for key, route in used.items() if route.endpoint and not offline},
     )
     return batch, outfit, tracks
@@ -74,7 +74,7 @@ def prepare(
 
 def concurrency_of(project: Project, routes: Iterable[Route]) -> int:
     """A round of a batch API can take a day, so by default it holds as many episodes as memory allows."""
-    is_batched = any(route.is_batched for route in routes) and "concurrency" not in project.kept.operation
+    is_batched = any(route.is_batched for route in routes) and "concurrency" not in project.stored.operation
     return _BATCHED_CONCURRENCY if is_batched else project.operation.concurrency
 
 

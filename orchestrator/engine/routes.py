@@ -18,7 +18,7 @@ from episweep.providers.traits import UNKNOWN_CLAUDE_LIMIT
 from episweep.providers.wire import LOST, Answer, Endpoint, Traits
 from episweep.storage.plan import Cell
 from episweep.storage.records import Asked
-from episweep.sweep.cells import recipe_of
+from episweep.sweep.cells import spec_of
 from episweep.sweep.project import Project
 from episweep.sweep.schema import Api
 from episweep.worker import scripted
@@ -199,13 +199,13 @@ class Routes:
         found: dict[str, dict[str, Route]] = {}
         for cell in cells:
             routes = found[cell.id] = {}
-            for name, player in recipe_of(cell).players.items():
-                if (key := route_key(name, player.id)) not in current:
+            for name, model_spec in spec_of(cell).models.items():
+                if (key := route_key(name, model_spec.id)) not in current:
                     old, api = self.by_key.get(key), project.api(name)
-                    current[key] = old if old and old.api == api else Route(name, player.id, api)
+                    current[key] = old if old and old.api == api else Route(name, model_spec.id, api)
                 routes[name] = current[key]
                 if current[key].is_scripted:
-                    scripted.baseline(project.tasks[cell.task], player.id)
+                    scripted.baseline(project.tasks[cell.task], model_spec.id)
         self.by_key |= current
         self._pool()
         return found

@@ -9,7 +9,7 @@ from pathlib import Path
 from episweep.planning.rehearsal import REPLY_TOKENS, cap_of, latency_of, rehearse, thinks
 from episweep.planning.samples import Sample, Use, earlier
 from episweep.storage.plan import Cell, Plan
-from episweep.sweep.cells import recipe_of
+from episweep.sweep.cells import spec_of
 from episweep.sweep.project import Project
 from episweep.worker import scripted
 
@@ -47,7 +47,7 @@ class _Known:
     is_rehearsable: bool = True
 
 
-class Witnesses:
+class EvidenceFinder:
     """`runs` are the folders, with their plans, whose episodes count. Equal cells get the same `Evidence` object."""
 
     def __init__(self, project: Project, runs: Mapping[Path, Plan]) -> None:
@@ -70,12 +70,17 @@ class Witnesses:
     def of(self, cell: Cell) -> Evidence:
         if cell.setup in self._own:
             return Evidence(OWN, [self._own[cell.setup]])
-        players = recipe_of(cell).players
+        model_specs = spec_of(cell).models
         caps = [
-            (role, players[name] if players[name].id.startswith(scripted.PREFIX) else cap_of(players[name].sampling))
+            (
+                role,
+                model_specs[name]
+                if model_specs[name].id.startswith(scripted.PREFIX)
+                else cap_of(model_specs[name].sampling),
+            )
             for role, name in [("", cell.model), *cell.roles.items()]
         ]
-        caps += [(name, None) for name, player in players.items() if thinks(self._project, name, player)]
+        caps += [(name, None) for name, model_spec in model_specs.items() if thinks(self._project, name, model_spec)]
         if (key := (cell.task, _settings(cell), cell.cases, repr(caps))) not in self._made:
             self._made[key] = self._stand_in(cell, self._known[cell.task])
         return self._made[key]
@@ -105,7 +110,7 @@ def _some(groups: Sequence[list[Sample]]) -> list[list[Sample]]:
 
 
 def _guess(cell: Cell, calls: int, input_tokens: int, output_tokens: int) -> Sample:
-    roles = ["", *cell.roles] if recipe_of(cell).has_model else list(cell.roles)
+    roles = ["", *cell.roles] if spec_of(cell).has_model else list(cell.roles)
     each, uses = max(1, calls // len(roles)), []
     for role in roles:
         output = min(output_tokens, cap_of(cell.sampling[cell.roles.get(role, cell.model)]) or output_tokens)
@@ -114,8 +119,8 @@ def _guess(cell: Cell, calls: int, input_tokens: int, output_tokens: int) -> Sam
 
 
 def _settings(cell: Cell) -> str:
-    return repr((cell.recipe["content"], cell.recipe["inputs"]))
+    return repr((cell.spec["content"], cell.spec["inputs"]))
 
 
 def _is_scripted(cell: Cell) -> bool:
-    return recipe_of(cell).players[cell.model].id.startswith(scripted.PREFIX)
+    return spec_of(cell).models[cell.model].id.startswith(scripted.PREFIX)

@@ -17,7 +17,7 @@ from episweep.engine.routes import Pool, Route, Routes
 from episweep.errors import ConfigError
 from episweep.planning import estimate as estimates
 from episweep.planning.estimate import Estimate, Work
-from episweep.planning.evidence import BASES, OWN, Witnesses
+from episweep.planning.evidence import BASES, OWN, EvidenceFinder
 from episweep.planning.ranges import Range, exactly
 from episweep.results.status import status
 from episweep.runner import folder_of, stored_plan
@@ -45,9 +45,9 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     project.check_code()
     if project.operation.engine.name == "ray":
         require_ray()
-    project.adopt(cells := Upgrade(project, folder).for_plan(expansion.cells()))
+    project.add_cells(cells := Upgrade(project, folder).for_plan(expansion.cells()))
     servers.check(project, folder, cells)
-    project.check_named_models(expansion.defined)
+    project.settings.check_named_models(expansion.defined)
     for pilot in pilots:
         if not is_run(pilot):
             raise ConfigError(f"--pilot {pilot} is not a run. Give the folder that was `out` in `run`.")
@@ -59,9 +59,9 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     check_models(project, busy, routes)
     # A missing price is listed in the plan, beside the missing keys.
     check_budget(project, busy, {id: {n: r for n, r in each.items() if r.price} for id, each in routes.items()})
-    witnesses = Witnesses(project, runs if busy else {})
+    finder = EvidenceFinder(project, runs if busy else {})
     # There may be no time to rehearse every cell, so begin with both ends of the sweep and go on at random.
-    evidence = {cell.id: witnesses.of(cell) for cell in [*busy[:1], *busy[-1:], *sorted(busy, key=lambda c: c.id)]}
+    evidence = {cell.id: finder.of(cell) for cell in [*busy[:1], *busy[-1:], *sorted(busy, key=lambda c: c.id)]}
     works = [Work(cell, routes[cell.id], evidence[cell.id], todo[cell.id], project.cases(cell)) for cell in busy]
     found = estimates.estimate(works)
     found.checkpoints = _CHECKPOINTS if found.episodes.high > sum(share.todo for share in shares) else 0
@@ -95,13 +95,13 @@ def _divide(
     """Each cell's counts, and how many of its episodes will be paid for. One that is replayed may cost nothing."""
     least = most = cells
     if (precision := project.operation.precision).metric and precision.half_width:
-        from episweep.rounds import misspelt, settle, survey
+        from episweep.rounds import apply_decision, check_precision, misspelt
 
-        found = survey(project, cells, folder, history)
+        found = check_precision(project, cells, folder, history)
         if error := misspelt(project, found):
             raise error
-        least = [settle(project, cell, found.standings[cell.id]) for cell in cells]
-        most = [now if found.standings[now.id].stopped else cell for cell, now in zip(cells, least, strict=True)]
+        least = [apply_decision(project, cell, found.decisions[cell.id]) for cell in cells]
+        most = [now if found.decisions[now.id].stopped else cell for cell, now in zip(cells, least, strict=True)]
     shares = divide(project.plan, least, history, UNFINISHED)
     todo = {}
     for low, high in zip(

@@ -23,7 +23,7 @@ from episweep.providers.endpoints import endpoint
 from episweep.providers.traits import will_think
 from episweep.storage import seeds
 from episweep.storage.plan import Cell
-from episweep.sweep.cells import Player, recipe_of, restore
+from episweep.sweep.cells import ModelSpec, restore, spec_of
 from episweep.sweep.project import Project
 from episweep.worker import scripted
 
@@ -31,10 +31,10 @@ REPLY_TOKENS = (20, 800)
 # A model that is known to think does so for this many times a placeholder's tokens.
 _THOUGHT = 3
 _EPISODES = 4
-_PATIENCE = 3.0
+_TIMEOUT_SECONDS = 3.0
 
 
-class _Curtain(BaseException):
+class _RehearsalOver(BaseException):
     """Ends a rehearsal. A task that catches `Exception` cannot go on."""
 
 
@@ -42,11 +42,11 @@ def cap_of(sampling: Mapping[str, Any]) -> int | None:
     return sampling.get("max_completion_tokens") or sampling.get("max_tokens")
 
 
-def thinks(project: Project, name: str, player: Player) -> bool:
+def thinks(project: Project, name: str, model_spec: ModelSpec) -> bool:
     """Whether the model is known to spend tokens on thought."""
-    if player.id.startswith(scripted.PREFIX):
+    if model_spec.id.startswith(scripted.PREFIX):
         return False
-    return will_think(endpoint(player.id, base_url=project.api(name).base_url).traits, player.sampling)
+    return will_think(endpoint(model_spec.id, base_url=project.api(name).base_url).traits, model_spec.sampling)
 
 
 def latency_of(output_tokens: float) -> float:
@@ -56,49 +56,49 @@ def latency_of(output_tokens: float) -> float:
 
 def rehearse(project: Project, cell: Cell) -> list[list[Sample]]:
     """A few episodes with short replies, and the same with long ones. Empty if the task cannot be rehearsed."""
-    return _perform([_Stage(project, cell, tokens) for tokens in REPLY_TOKENS])
+    return _play_all([_RehearsalHost(project, cell, tokens) for tokens in REPLY_TOKENS])
 
 
 def models_without_limit(project: Project, cell: Cell) -> set[str]:
     """The models that the task calls without an output limit, as far as a rehearsal gets."""
-    _perform([stage := _Stage(project, cell, REPLY_TOKENS[0])])
-    return stage.without_limit
+    _play_all([host := _RehearsalHost(project, cell, REPLY_TOKENS[0])])
+    return host.without_limit
 
 
-def _perform(stages: Sequence["_Stage"]) -> list[list[Sample]]:
+def _play_all(hosts: Sequence["_RehearsalHost"]) -> list[list[Sample]]:
     groups: list[list[Sample]] = []
 
     def work() -> None:
         # A placeholder is not what the task asked for, so its failure says nothing about a real run.
         with suppress(BaseException):
-            groups.extend([asyncio.run(stage.play()) for stage in stages])
+            groups.extend([asyncio.run(host.play()) for host in hosts])
 
     # The task may block or sleep, and what it prints must not mix with the plan.
     with redirect_stdout(sys.stderr):
         thread = threading.Thread(target=work, name="rehearsal", daemon=True)
         thread.start()
-        thread.join(_PATIENCE)
-    for stage in stages:
-        stage.calls_left = 0
+        thread.join(_TIMEOUT_SECONDS)
+    for host in hosts:
+        host.calls_left = 0
     return groups[:]
 
 
-class _Stage:
+class _RehearsalHost:
     """Stands in for a worker."""
 
     def __init__(self, project: Project, cell: Cell, reply_tokens: int) -> None:
         self._project, self._cell, self._reply_tokens = project, cell, reply_tokens
-        self._task, self._recipe = project.tasks[cell.task], recipe_of(cell)
+        self._task, self._spec = project.tasks[cell.task], spec_of(cell)
         self.calls_left = _EPISODES * (project.operation.max_calls or self._task.max_calls)
         self.without_limit: set[str] = set()
         self._uses: dict[str, Use] = {}
         self._sample = Sample(0, None, [])
-        self._thinkers = {name for name, player in self._recipe.players.items() if thinks(project, name, player)}
+        self._thinkers = {name for name, model_spec in self._spec.models.items() if thinks(project, name, model_spec)}
 
     async def play(self) -> list[Sample]:
-        project, cell, recipe = self._project, self._cell, self._recipe
-        params = restore(self._task, cell, {root: Path(root) for root in recipe.files})
-        inputs = msgspec.msgpack.decode(project.blobs.read(recipe.inputs)) if recipe.inputs else {}
+        project, cell, spec = self._project, self._cell, self._spec
+        params = restore(self._task, cell, {root: Path(root) for root in spec.files})
+        inputs = msgspec.msgpack.decode(project.blobs.read(spec.inputs)) if spec.inputs else {}
         cases = list(project.cases(cell).values())
         spread: list[Case | None] = [Case(*case) for case in cases[:: max(1, len(cases) // _EPISODES)]]
         samples = []
@@ -109,19 +109,19 @@ class _Stage:
             samples.append(self._sample)
         return samples
 
-    def channel(self, agent: str, role: str) -> "_Channel":
+    def channel(self, agent: str, role: str) -> "_RehearsalChannel":
         model = self._cell.roles.get(role, self._cell.model)
-        return _Channel(self, role, model, self._recipe.players[model].sampling)
+        return _RehearsalChannel(self, role, model, self._spec.models[model].sampling)
 
     async def answer(
         self, role: str, model: str, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]
     ) -> Reply:
         if self.calls_left <= 0:
-            raise _Curtain
+            raise _RehearsalOver
         self.calls_left -= 1
         if not cap_of(sampling):
             self.without_limit.add(model)
-        sample, id = self._sample, self._recipe.players[model].id
+        sample, id = self._sample, self._spec.models[model].id
         thought = _THOUGHT * self._reply_tokens if model in self._thinkers else 0
         if id.startswith(scripted.PREFIX):
             sent = {name: value for name, value in sampling.items() if value is not None}
@@ -146,21 +146,21 @@ class _Stage:
         """Nothing is kept."""
 
     async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> NoReturn:
-        raise _Curtain
+        raise _RehearsalOver
 
     async def shared(self, key: Hashable, load: Callable[[], Any]) -> NoReturn:
-        raise _Curtain
+        raise _RehearsalOver
 
 
 @dataclass
-class _Channel:
-    stage: _Stage
+class _RehearsalChannel:
+    host: _RehearsalHost
     role: str
     model: str
     sampling: Mapping[str, Any]
 
     async def call(self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]) -> Reply:
-        return await self.stage.answer(self.role, self.model, messages, sampling, defaults)
+        return await self.host.answer(self.role, self.model, messages, sampling, defaults)
 
     def took_text(self, reply: Reply) -> None:
         """A placeholder is never cut off."""

@@ -67,7 +67,7 @@ class CacheKeys:
 
 
 @dataclass(slots=True)
-class _Opening:
+class _SystemPrompt:
     """A system prompt, which many threads may share."""
 
     at: float
@@ -77,14 +77,14 @@ class _Opening:
 
 
 @dataclass(slots=True)
-class Visit:
+class CacheReceipt:
     """One request of a thread."""
 
     digests: list[int]
     at: float
     depth: int = 1  # its place in a chain of requests, each of which repeated the start of the one before
     cached: int = 0  # how many of its messages the provider holds once it is answered
-    opening: _Opening | None = None
+    opening: _SystemPrompt | None = None
     marks_opening: bool = False
     answered: bool = False
     went_on: bool | None = None
@@ -95,14 +95,14 @@ class Breakpoints:
 
     def __init__(self, clock: Callable[[], float] = monotonic) -> None:
         self._clock = clock
-        self._last: OrderedDict[str, Visit] = OrderedDict()
-        self._openings: OrderedDict[int, _Opening] = OrderedDict()
-        self._undecided: deque[Visit] = deque()
+        self._last: OrderedDict[str, CacheReceipt] = OrderedDict()
+        self._openings: OrderedDict[int, _SystemPrompt] = OrderedDict()
+        self._undecided: deque[CacheReceipt] = deque()
         self._outcomes: Counter[tuple[int, bool]] = Counter()  # by depth, and whether the thread went on
         self._usual_gap = 0.0
 
-    def mark(self, messages: Sequence[Message], thread: str) -> tuple[Sequence[Message], Visit | None]:
-        """The messages to send, and a receipt for `settle`."""
+    def mark(self, messages: Sequence[Message], thread: str) -> tuple[Sequence[Message], CacheReceipt | None]:
+        """The messages to send, and a receipt for `confirm`."""
         # Python keeps a text's hash, so a message that is plain text costs nothing however often it is sent.
         parts = [
             text if type(text := message.get("content")) is str and len(message) - (SIGNED in message) == 2
@@ -113,54 +113,54 @@ class Breakpoints:
             return messages, None  # the task places its own
         now = self._clock()
         self._forget(now)
-        visit, last = Visit(list(map(hash, parts)), now), self._last.get(thread)
+        receipt, last = CacheReceipt(list(map(hash, parts)), now), self._last.get(thread)
         ends = set()
         # An entry exists only once its request is answered, so parallel samples would each pay to write it.
         if last is None or last.answered:
             if last:
-                ends = self._follow(last, visit, parts)
-            self._last[thread] = visit
+                ends = self._follow(last, receipt, parts)
+            self._last[thread] = receipt
             self._last.move_to_end(thread)
-            self._undecided.append(visit)
+            self._undecided.append(receipt)
         if messages[0].get("role") == "system" and len(parts[0]) >= _SHORTEST_MARKED:
-            self._open(visit, first=last is None)
-            ends |= {1} if visit.marks_opening else set()
+            self._open(receipt, first=last is None)
+            ends |= {1} if receipt.marks_opening else set()
         marked = list(messages)
         for end in ends - {0}:
             marked[end - 1] = _marked(marked[end - 1])
-        return marked, visit
+        return marked, receipt
 
-    def settle(self, visit: Visit | None, billed: bool) -> None:
-        if visit is None:
+    def confirm(self, receipt: CacheReceipt | None, billed: bool) -> None:
+        if receipt is None:
             return
-        visit.answered = True
+        receipt.answered = True
         if not billed:  # its retry is not a further turn
-            visit.depth, visit.cached, visit.went_on = visit.depth - 1, 0, True
-        if opening := visit.opening:
+            receipt.depth, receipt.cached, receipt.went_on = receipt.depth - 1, 0, True
+        if opening := receipt.opening:
             opening.threads += billed
-            if visit.marks_opening:
+            if receipt.marks_opening:
                 opening.writing = False
-                opening.cached_at = visit.at if billed else opening.cached_at
+                opening.cached_at = receipt.at if billed else opening.cached_at
 
-    def _follow(self, last: Visit, visit: Visit, parts: list[str | bytes]) -> set[int]:
+    def _follow(self, last: CacheReceipt, receipt: CacheReceipt, parts: list[str | bytes]) -> set[int]:
         """The lengths of the prefixes to mark: one to read, and one to write."""
-        shared = sum(takewhile(bool, map(eq, last.digests, visit.digests)))
+        shared = sum(takewhile(bool, map(eq, last.digests, receipt.digests)))
         if not shared:
             return set()
         if last.went_on is False:  # judged too soon
             self._outcomes[last.depth, False] -= 1
         if not last.went_on:
             self._outcomes[last.depth, True] += 1
-        last.went_on, visit.depth = True, last.depth + 1
-        self._usual_gap = max(visit.at - last.at, 0.95 * self._usual_gap)
+        last.went_on, receipt.depth = True, last.depth + 1
+        self._usual_gap = max(receipt.at - last.at, 0.95 * self._usual_gap)
 
-        visit.cached = last.cached if last.cached <= shared else 0
-        ends = {visit.cached}
+        receipt.cached = last.cached if last.cached <= shared else 0
+        ends = {receipt.cached}
         # If the last prompt came back whole, so will this one. Otherwise only what they share is stable.
         stable = len(parts) if shared == len(last.digests) else shared
-        if self._likely_to_go_on(visit.depth) and sum(map(len, parts[:stable])) >= _SHORTEST_MARKED:
-            visit.cached = stable
-        return ends | {visit.cached}
+        if self._likely_to_go_on(receipt.depth) and sum(map(len, parts[:stable])) >= _SHORTEST_MARKED:
+            receipt.cached = stable
+        return ends | {receipt.cached}
 
     def _likely_to_go_on(self, depth: int) -> bool:
         went_on, ended = self._outcomes[depth, True], self._outcomes[depth, False]
@@ -168,24 +168,24 @@ class Breakpoints:
             return depth >= _LONG_THREAD
         return went_on > _WORTHWHILE * (went_on + ended)
 
-    def _open(self, visit: Visit, first: bool) -> None:
-        opening = self._openings.setdefault(visit.digests[0], _Opening(visit.at))
-        self._openings.move_to_end(visit.digests[0])
-        opening.at = visit.at
-        if visit.at - opening.cached_at < _LIFETIME:
-            visit.marks_opening = True
+    def _open(self, receipt: CacheReceipt, first: bool) -> None:
+        opening = self._openings.setdefault(receipt.digests[0], _SystemPrompt(receipt.at))
+        self._openings.move_to_end(receipt.digests[0])
+        opening.at = receipt.at
+        if receipt.at - opening.cached_at < _LIFETIME:
+            receipt.marks_opening = True
         elif opening.threads >= _EVIDENCE and not opening.writing:
-            visit.marks_opening = opening.writing = True
-        visit.opening = opening if first or visit.marks_opening else None
+            receipt.marks_opening = opening.writing = True
+        receipt.opening = opening if first or receipt.marks_opening else None
 
     def _forget(self, now: float) -> None:
         # Nothing says that a thread has ended, so one that stays silent for several usual gaps is taken to have.
         patience = min(_LIFETIME, 3 * self._usual_gap or _LIFETIME)
         while self._undecided and now - self._undecided[0].at > patience:
-            visit = self._undecided.popleft()
-            if visit.went_on is None:
-                visit.went_on = False
-                self._outcomes[visit.depth, False] += 1
+            receipt = self._undecided.popleft()
+            if receipt.went_on is None:
+                receipt.went_on = False
+                self._outcomes[receipt.depth, False] += 1
         _expire(self._last, now)
         _expire(self._openings, now)
 

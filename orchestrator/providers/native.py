@@ -9,7 +9,7 @@ from episweep.providers.charges import terms_of
 from episweep.providers.codecs import Codecs
 from episweep.providers.codecs.base import encode
 from episweep.providers.failures import UNSENDABLE, LimitWatch, unsendable
-from episweep.providers.link import LARGEST_REPLY, LARGEST_STREAM, Broken, Link
+from episweep.providers.http_client import LARGEST_REPLY, LARGEST_STREAM, HttpClient, NoResponse
 from episweep.providers.scrubber import Scrubber, secrets_of
 from episweep.providers.via_litellm import LiteLLMTransport, open_litellm
 from episweep.providers.wire import Answer, Endpoint
@@ -27,7 +27,7 @@ class NativeTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self._codecs = endpoint, Codecs(endpoint)
         url = self._codecs.choose({}).url
-        self._link = Link(url, endpoint.timeout, endpoint.ca_bundle)
+        self._http = HttpClient(url, endpoint.timeout, endpoint.ca_bundle)
         self._limits = LimitWatch(endpoint.provider)
         self._scrub = Scrubber(secrets_of(endpoint))
         self._keys = caching.CacheKeys() if caching.takes_cache_keys(endpoint) else None
@@ -43,10 +43,10 @@ class NativeTransport:
             litellm = self._litellm or await open_litellm(self._endpoint)
             self._litellm = self._litellm or litellm
             return await self._litellm.send(messages, sampling, thread, stream)
-        visit, marked, stream = None, messages, stream or self._endpoint.stream
+        receipt, marked, stream = None, messages, stream or self._endpoint.stream
         try:
             if self._breakpoints:
-                marked, visit = self._breakpoints.mark(messages, thread)
+                marked, receipt = self._breakpoints.mark(messages, thread)
             codec = self._codecs.choose(sampling)
             url, body, headers = codec.url, codec.request(marked, sampling), codec.headers(sampling)
             if stream:
@@ -55,9 +55,9 @@ class NativeTransport:
             if self._keys and len(data) >= caching.SHORTEST_KEYED and "prompt_cache_key" not in body:
                 data = b'%b,"prompt_cache_key":"%b"}' % (data[:-1], self._keys.key(messages, thread).encode())
             largest = LARGEST_STREAM if stream else LARGEST_REPLY
-            status, raw, received = await self._link.fetch("POST", url, headers, data, largest)
-        except Broken as broken:
-            answer = broken.answer
+            status, raw, received = await self._http.fetch("POST", url, headers, data, largest)
+        except NoResponse as failed:
+            answer = failed.answer
         except UNSENDABLE as error:
             answer = unsendable(error)
         else:
@@ -66,11 +66,11 @@ class NativeTransport:
             if self._may_drop_input:
                 _check_input(messages, answer)
         if self._breakpoints:
-            self._breakpoints.settle(visit, billed=answer.cause is None)
+            self._breakpoints.confirm(receipt, billed=answer.cause is None)
         return self._scrub(answer)
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._http.close()
         if self._litellm:
             await self._litellm.close()
 

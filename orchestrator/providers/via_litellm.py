@@ -31,7 +31,7 @@ from episweep.providers.codecs.chat import ChatCodec
 from episweep.providers.codecs.parts import slots_of
 from episweep.providers.endpoints import GUARDED, api_url, check_sampling
 from episweep.providers.failures import UNSENDABLE, LimitWatch, failure, unsendable
-from episweep.providers.link import LARGEST_STREAM, Broken, Link
+from episweep.providers.http_client import LARGEST_STREAM, HttpClient, NoResponse
 from episweep.providers.scrubber import SECRET_NAME, Scrubber, secrets_of
 from episweep.providers.untrusted import mend
 from episweep.providers.wire import Answer, Endpoint, Limits
@@ -53,7 +53,7 @@ _REHEARSED = frozenset({"anthropic", "azure", "gemini", "groq", "openai", "openr
 _importing = Lock()
 
 
-class _Settled(BaseException):
+class _OutcomeKnown(BaseException):
     """The outcome is known. It is no `Exception`, so that LiteLLM cannot catch it and try again."""
 
 
@@ -116,7 +116,7 @@ class LiteLLMTransport:
     def __init__(self, endpoint: Endpoint, litellm: Any) -> None:
         os.environ.update(endpoint.environment)
         self._endpoint, self._litellm = endpoint, litellm
-        self._links: dict[str, tuple[URL, Link]] = {}
+        self._clients: dict[str, tuple[URL, HttpClient]] = {}
         self._limits = LimitWatch(endpoint.provider)
         secrets = [value for name, value in endpoint.environment.items() if SECRET_NAME.search(name)]
         self._scrub = Scrubber(secrets_of(endpoint))
@@ -147,12 +147,12 @@ class LiteLLMTransport:
     async def send(
         self, messages: Sequence[Message], sampling: Mapping[str, Any], thread: str, stream: bool = False
     ) -> Answer:
-        visit = None
+        receipt = None
         try:
             messages = mend(messages)  # also a copy, which LiteLLM is free to edit
             msgspec.json.encode(sampling := mend(sampling))  # LiteLLM would report this failure as the provider's
             if self._breakpoints:
-                messages, visit = self._breakpoints.mark(messages, thread)
+                messages, receipt = self._breakpoints.mark(messages, thread)
             messages = self._chat.messages(messages)
         except UNSENDABLE as error:
             return self._scrub(unsendable(error))
@@ -163,7 +163,7 @@ class LiteLLMTransport:
         answer = await self._complete(attempt, messages, {**usual, **sampling})
         answer.limits = attempt.limits
         if self._breakpoints:
-            self._breakpoints.settle(visit, billed=answer.cause is None)
+            self._breakpoints.confirm(receipt, billed=answer.cause is None)
         return self._scrub(answer)
 
     async def warm_up(self) -> None:
@@ -181,7 +181,7 @@ class LiteLLMTransport:
             async with attempt.deadline:
                 response = await self._litellm.acompletion(messages=messages, **sampling, **self._settings)
             return _merged(attempt.answer, self._chat.interpret(200, mend(response.model_dump(warnings=False)), {}))
-        except _Settled:
+        except _OutcomeKnown:
             return attempt.answer or Answer("temporary", "LiteLLM could not read the reply.", 200, may_be_billed=True)
         except Exception as error:
             # A reply that we could read is paid for, whatever LiteLLM makes of it.
@@ -214,14 +214,16 @@ class LiteLLMTransport:
         """Send LiteLLM's request, and hand the response back only if it holds a reply."""
         address = str(request.url)
         if attempt.rehearsal or address in attempt.sent:
-            raise _Settled
+            raise _OutcomeKnown
         attempt.sent.add(address)
-        attempt.deadline.reschedule(None)  # the link keeps the time from here, and knows whether anything was sent
-        if address not in self._links:
+        attempt.deadline.reschedule(
+            None
+        )  # the HTTP client keeps the time from here, and knows whether anything was sent
+        if address not in self._clients:
             url = URL(address, encoded=True)
             url = url.update_query(self._query) if self._query else url
-            self._links[address] = url, Link(url, self._endpoint.timeout, self._endpoint.ca_bundle)
-        url, link = self._links[address]
+            self._clients[address] = url, HttpClient(url, self._endpoint.timeout, self._endpoint.ca_bundle)
+        url, http = self._clients[address]
         codec, data, sent = self._codecs.at_path(url.path), await request.aread(), self._headers_of(request)
         # Amazon's signature covers the body, which therefore cannot be changed.
         if is_streamed := attempt.stream and codec is not None and "x-amz-date" not in sent:
@@ -229,16 +231,16 @@ class LiteLLMTransport:
             url, asked = codec.streamed(url, msgspec.json.decode(data))
             data = encode(asked)
         try:
-            status, raw, headers = await link.fetch("POST", url, sent, data, LARGEST_STREAM)
-        except Broken as broken:
-            attempt.answer = broken.answer
-            raise _Settled from None
+            status, raw, headers = await http.fetch("POST", url, sent, data, LARGEST_STREAM)
+        except NoResponse as failed:
+            attempt.answer = failed.answer
+            raise _OutcomeKnown from None
         attempt.limits = self._limits.changed(headers)
         body = (codec or self._chat).body_of(raw)
         if codec or status >= 300 or not isinstance(body, dict) or "choices" in body or body.get("error"):
             attempt.answer = (codec or self._chat).interpret(status, body, headers)
             if attempt.answer.cause:
-                raise _Settled
+                raise _OutcomeKnown
         if is_streamed:
             return status, encode(body), {"content-type": "application/json"}
         return status, raw, headers
@@ -254,8 +256,8 @@ class LiteLLMTransport:
         return written | {name.lower(): value for name, value in self._endpoint.headers.items()}
 
     async def close(self) -> None:
-        for _, link in self._links.values():
-            await link.close()
+        for _, http in self._clients.values():
+            await http.close()
 
 
 def _merged(own: Answer | None, translated: Answer) -> Answer:

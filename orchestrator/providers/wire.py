@@ -121,7 +121,7 @@ class BatchError(Exception):
         self.answer, self.unsure = answer, unsure
 
 
-class Results(NamedTuple):
+class BatchResults(NamedTuple):
     answers: dict[str, Answer]  # by custom id
     otherwise: Answer  # for a request that has no line
 

@@ -12,7 +12,7 @@ from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
 from episweep.reports import cells as by_cell
 from episweep.reports import versions
-from episweep.reports.ledger import Ledger, Totals, failures_table, model_names
+from episweep.reports.costs import CostSummary, Totals, failures_table, model_names
 from episweep.reports.schema import numeric_metrics
 from episweep.reports.values import column_names
 from episweep.results.status import stored_warnings
@@ -118,16 +118,16 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
 
 def frame(title: str, results: Results, cells: Sequence[Row], findings: Sequence[Section]) -> Report:
     """Surround findings with what a reader needs in order to trust them."""
-    ledger = Ledger(results)
-    totals, scripted = ledger.totals(), ledger.scripted(cells)
-    notes = list(ledger.warnings(cells))
+    costs = CostSummary(results)
+    totals, scripted = costs.totals(), costs.scripted(cells)
+    notes = list(costs.warnings(cells))
     if results.folder:
         notes += [Note(f"The run warned: {text}") for text in stored_warnings(results.folder)]
     if scripted:
         notes.append(Note(f"Scripted baselines, not language models: {', '.join(scripted)}."))
     if totals.pending:
         notes.append(Note("The run is unfinished. Short episodes end first, so early means can lean towards them."))
-    accounts = [table for table in (failures_table(results), ledger.table()) if table.rows]
+    accounts = [table for table in (failures_table(results), costs.table()) if table.rows]
     sections = list(_named_apart([*notes, *findings, *accounts]))
     return Report(title, totals, sections, frozenset(model_names(cells)), scripted)
 

@@ -7,7 +7,7 @@ from typing import Any
 from episweep.authoring.report import Chart, Results, Row, Table
 from episweep.errors import unknown
 from episweep.intervals import mean_interval, moments, rate_interval
-from episweep.reports.schema import Field, numeric_metrics
+from episweep.reports.schema import EpisodeField, numeric_metrics
 from episweep.reports.values import column_names
 
 COUNTS = ("planned", "scored", "failed", "pending")
@@ -68,7 +68,7 @@ def unpivot(values: Sequence[str]) -> str:
     return f"unnest(range({len(values)})) AS metric, unnest([{', '.join(values)}]) AS value"
 
 
-def metric_rows(results: Results, cells: Sequence[Row], metrics: Sequence[Field]) -> list[dict[str, Any]]:
+def metric_rows(results: Results, cells: Sequence[Row], metrics: Sequence[EpisodeField]) -> list[dict[str, Any]]:
     """The mean of each metric in each cell that has values of it."""
     if not metrics:
         return []
@@ -163,7 +163,7 @@ def score_cost_chart(results: Results, cells: Sequence[Row]) -> Chart:
     )
 
 
-def _first_metrics(results: Results, metrics: Sequence[Field]) -> dict[str, Field]:
+def _first_metrics(results: Results, metrics: Sequence[EpisodeField]) -> dict[str, EpisodeField]:
     counts = ", ".join(f"count({metric.sql})" for metric in metrics)
     return {
         row["task"]: next(metric for metric, count in zip(metrics, row["counts"], strict=True) if count)

@@ -10,7 +10,7 @@ from episweep.authoring.report import Note, Results, Section, Table
 from episweep.errors import ConfigError, unknown
 from episweep.intervals import mean_interval, moments, rate_difference_interval
 from episweep.reports.cells import natural, unpivot
-from episweep.reports.schema import Field, numeric_metrics
+from episweep.reports.schema import EpisodeField, numeric_metrics
 from episweep.reports.values import exact, plural
 
 Settings = dict[str, str]
@@ -198,7 +198,7 @@ def compare(results: Results, contrast: Contrast, *, every_cell: bool = False) -
 
 
 def _differences(
-    results: Results, metrics: Sequence[Field], pairs: Sequence[tuple[str, str]], keys: Sequence[int]
+    results: Results, metrics: Sequence[EpisodeField], pairs: Sequence[tuple[str, str]], keys: Sequence[int]
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     if not metrics:
         return

@@ -16,7 +16,7 @@ _NARROWEST_TEXT = 32
 
 
 @dataclass
-class _Column:
+class _GridColumn:
     """The heading and then the values, each as its lines."""
 
     numeric: bool
@@ -41,7 +41,7 @@ def wrap(text: str, width: int | None) -> list[str]:
 
 def grid(columns: Sequence[tuple[str, bool, Sequence[str]]], width: int | None) -> str:
     """Lay out `(heading, numeric, values)`. Past `width`, text wraps and then the columns continue below."""
-    laid = [_Column(numeric, [wrap(text, None) for text in (name, *values)]) for name, numeric, values in columns]
+    laid = [_GridColumn(numeric, [wrap(text, None) for text in (name, *values)]) for name, numeric, values in columns]
     if width is None:
         return "\n".join(_lines(laid))
     _wrap_text(laid, width)
@@ -52,7 +52,7 @@ def _span(widths: Sequence[int]) -> int:
     return sum(widths) + _GAP * (len(widths) - 1)
 
 
-def _wrap_text(columns: Sequence[_Column], width: int) -> None:
+def _wrap_text(columns: Sequence[_GridColumn], width: int) -> None:
     widths = [column.width for column in columns]
     limit = min(max(widths), width)
     while limit > _NARROWEST_TEXT and (
@@ -65,7 +65,7 @@ def _wrap_text(columns: Sequence[_Column], width: int) -> None:
             column.cells = [wrap("\n".join(lines), limit) for lines in column.cells]
 
 
-def _blocks(columns: Sequence[_Column], width: int) -> Iterator[list[_Column]]:
+def _blocks(columns: Sequence[_GridColumn], width: int) -> Iterator[list[_GridColumn]]:
     """Each block repeats the leading text columns, which say what a row is."""
     keys = list(takewhile(lambda column: not column.numeric, columns[:-1]))
     while keys and _span([key.width for key in keys]) > width * 0.7:
@@ -79,7 +79,7 @@ def _blocks(columns: Sequence[_Column], width: int) -> Iterator[list[_Column]]:
     yield block
 
 
-def _lines(columns: Sequence[_Column]) -> Iterator[str]:
+def _lines(columns: Sequence[_GridColumn]) -> Iterator[str]:
     widths = [column.width for column in columns]
     for number, row in enumerate(zip(*(column.cells for column in columns), strict=True)):
         for parts in zip_longest(*row, fillvalue=""):

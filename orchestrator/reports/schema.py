@@ -16,7 +16,7 @@ _KINDS: dict[str, Kind] = {"double": "number", "bigint": "number", "integer": "n
 
 
 @dataclass(frozen=True)
-class Field:
+class EpisodeField:
     """A column of `episodes`, or a leaf of one of its structs."""
 
     path: tuple[str, ...]
@@ -39,23 +39,23 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def fields(results: Results, column: str) -> list[Field]:
+def fields(results: Results, column: str) -> list[EpisodeField]:
     """The leaves of a struct column of `episodes`, in the order in which the run first saw them."""
     (declared,) = results.db.sql(f"SELECT {column} FROM episodes LIMIT 0").types
     return list(_leaves((column,), declared)) if declared.id == "struct" else []
 
 
-def numeric_metrics(results: Results) -> list[Field]:
+def numeric_metrics(results: Results) -> list[EpisodeField]:
     return [field for field in fields(results, "metrics") if field.kind == "number"]
 
 
-def _leaves(path: tuple[str, ...], declared: Any) -> Iterator[Field]:
+def _leaves(path: tuple[str, ...], declared: Any) -> Iterator[EpisodeField]:
     if declared.id == "struct":
         for name, child in declared.children:
             if name != PLACEHOLDER:
                 yield from _leaves((*path, name), child)
     else:
-        yield Field(path, _KINDS.get(declared.id, "text"))
+        yield EpisodeField(path, _KINDS.get(declared.id, "text"))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from episweep.reports.compare import flatten
 
 
 @dataclass(frozen=True)
-class Entry:
+class TranscriptEntry:
     """A line, and the call that it came from or went into, if that is known."""
 
     line: Line
@@ -32,7 +32,7 @@ class Transcript:
     id: str
     episode: Row | None
     calls: Sequence[Row]
-    entries: Sequence[Entry]
+    entries: Sequence[TranscriptEntry]
     note: str = ""
 
     @property
@@ -145,7 +145,7 @@ def read_call(results: Results, episode_id: str, number: int) -> Row:
     raise ConfigError(f"Episode {episode_id} has no call {number}. Its transcript gives each call's number.")
 
 
-def _linked(lines: Sequence[Line], calls: Sequence[Row]) -> Iterator[Entry]:
+def _linked(lines: Sequence[Line], calls: Sequence[Row]) -> Iterator[TranscriptEntry]:
     """Find the call that replied with each line's text. No link is better than one to the wrong prompt.
 
     Where several calls said the same, order decides, but only if reading forwards and backwards agree.
@@ -167,7 +167,7 @@ def _linked(lines: Sequence[Line], calls: Sequence[Row]) -> Iterator[Entry]:
     repeats = Counter(line.text.strip() for line in lines)
     for line, own, first, last in zip(lines, candidates, forwards, backwards, strict=True):
         unique = len(own) == repeats[line.text.strip()] == 1
-        yield Entry(line, own[0] if unique else first if first is last else None)
+        yield TranscriptEntry(line, own[0] if unique else first if first is last else None)
 
 
 def _in_order(candidates: Sequence[Sequence[Row]], direction: int) -> list[Row | None]:
@@ -179,7 +179,7 @@ def _in_order(candidates: Sequence[Sequence[Row]], direction: int) -> list[Row |
     return chosen
 
 
-def _dialogue(calls: Sequence[Row], prompts: Mapping[int, Sequence[Row]], echoes: bool) -> Iterator[Entry]:
+def _dialogue(calls: Sequence[Row], prompts: Mapping[int, Sequence[Row]], echoes: bool) -> Iterator[TranscriptEntry]:
     """What each call adds to its agent's last prompt, and its answer. `echoes` keeps replies that were passed on."""
     known: dict[str, list[tuple[str, str]]] = {}
     said: set[str] = set()
@@ -189,16 +189,16 @@ def _dialogue(calls: Sequence[Row], prompts: Mapping[int, Sequence[Row]], echoes
         before = known.get(agent, [])
         for place, (role, text) in enumerate(messages):
             if before[place : place + 1] != [(role, text)] and (echoes or text not in said):
-                yield Entry(Line(agent, text, "prompt" if role == "user" else f"{role} prompt", private=True))
+                yield TranscriptEntry(Line(agent, text, "prompt" if role == "user" else f"{role} prompt", private=True))
         known[agent] = messages
         if call["status"] != "ok" or call["cause"]:
-            yield Entry(Line(agent, call["error"] or "", f"{call['status']}: {call['cause']}"), call)
+            yield TranscriptEntry(Line(agent, call["error"] or "", f"{call['status']}: {call['cause']}"), call)
             continue
         if call["reasoning"]:
-            yield Entry(Line(agent, call["reasoning"], "reasoning", private=True))
+            yield TranscriptEntry(Line(agent, call["reasoning"], "reasoning", private=True))
         if call["tool_calls"]:
-            yield Entry(Line(agent, call["tool_calls"], "tool calls"), None if call["reply"] else call)
+            yield TranscriptEntry(Line(agent, call["tool_calls"], "tool calls"), None if call["reply"] else call)
         if call["reply"] or not call["tool_calls"]:
-            yield Entry(Line(agent, call["reply"] or "", "reply"), call)
+            yield TranscriptEntry(Line(agent, call["reply"] or "", "reply"), call)
         known[agent] = [*messages, ("assistant", call["reply"] or "")]
         said.add(call["reply"])

@@ -15,7 +15,7 @@ MISSING = "\N{EN DASH}"
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShownValue:
     """One value of a table, and its interval if it has one."""
 
     text: str
@@ -29,7 +29,7 @@ class Entry:
 class Column:
     name: str
     numeric: bool
-    entries: list[Entry]
+    entries: list[ShownValue]
 
     @property
     def heading(self) -> str:
@@ -131,20 +131,20 @@ def columns(rows: Sequence[Row]) -> list[Column]:
         Column(
             str(name),
             all(is_number(row.get(name)) for row in rows if row.get(name) is not None),
-            [_entry(row, str(name), name in ranged) for row in rows],
+            [_shown_value(row, str(name), name in ranged) for row in rows],
         )
         for name in names
         if name not in hidden
     ]
 
 
-def _entry(row: Row, name: str, ranged: bool) -> Entry:
+def _shown_value(row: Row, name: str, ranged: bool) -> ShownValue:
     value = row.get(name)
     if value is None and name == "cost_usd" and row.get("unpriced_calls"):
-        return Entry(dollars(None))
+        return ShownValue(dollars(None))
     if not (ranged and all(is_finite(row.get(name + end)) for end in ("", "_low", "_high"))):
-        return Entry(readable(value, name))
+        return ShownValue(readable(value, name))
     numbers = [float(row[name + end]) for end in ("", "_low", "_high")]
     scale = max(map(abs, numbers))
     middle, low, high = (dollars(x) if name.endswith("_usd") else figure(x, scale) for x in numbers)
-    return Entry(middle, f"[{low}, {high}]")
+    return ShownValue(middle, f"[{low}, {high}]")

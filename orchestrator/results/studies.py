@@ -5,8 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from episweep import catalog
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError
@@ -14,7 +12,7 @@ from episweep.storage.files import StoreError
 from episweep.storage.folder import runs_in
 from episweep.storage.plan import read_plan
 from episweep.sweep import sources
-from episweep.sweep.project import Kept
+from episweep.sweep.stored import settings_of
 
 
 def tasks_of(folder: str | os.PathLike[str]) -> dict[str, Task[Any]]:
@@ -22,7 +20,7 @@ def tasks_of(folder: str | os.PathLike[str]) -> dict[str, Task[Any]]:
     found: dict[str, Task[Any]] = {}
     with suppress(StoreError):
         for run in runs_in(Path(folder).expanduser()):
-            for name, source in msgspec.convert(read_plan(run).settings, Kept).sources.items():
+            for name, source in settings_of(read_plan(run)).sources.items():
                 path = Path(source.root or "", source.file or "").resolve()
                 with suppress(ConfigError, KeyError):
                     if source.builtin:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from episweep.authoring.task import Setup, Task
 from episweep.errors import ConfigError
@@ -24,7 +24,7 @@ _MAX_CHANGED_DEFAULTS = 3
 Cases = dict[str, tuple[str, dict[str, Any]]]
 
 
-class Player(Struct, omit_defaults=True):
+class ModelSpec(Struct, omit_defaults=True):
     """All about a model that changes results. `twin` tells apart two entries of `models` that are otherwise alike."""
 
     id: str
@@ -32,7 +32,7 @@ class Player(Struct, omit_defaults=True):
     twin: str = ""
 
 
-class Recipe(Struct):
+class CellSpec(Struct):
     """What a cell holds beside its columns. `content` is its parameters as they enter the id.
 
     Cells that share one of their `groups` balance each other in a design.
@@ -43,13 +43,13 @@ class Recipe(Struct):
     files: dict[str, Listing]
     inputs: str | None
     cases: str | None
-    players: dict[str, Player]
+    models: dict[str, ModelSpec] = field(name="players")
     has_model: bool = True
     groups: list[str] = []
 
 
-def recipe_of(cell: Cell) -> Recipe:
-    return msgspec.convert(cell.recipe, Recipe)
+def spec_of(cell: Cell) -> CellSpec:
+    return msgspec.convert(cell.spec, CellSpec)
 
 
 def restore(task: Task[Any], cell: Cell, places: Mapping[str, Path]) -> Any:
@@ -104,26 +104,31 @@ class CellMaker:
         self._taken = {cell.setup for cell in plan.cells.values()}
 
     def make(
-        self, task: Task[Any], setup: Setup[Any], player: Callable[[str], Player], case_file: Path | None, **rest: Any
+        self,
+        task: Task[Any],
+        setup: Setup[Any],
+        model_spec: Callable[[str], ModelSpec],
+        case_file: Path | None,
+        **rest: Any,
     ) -> Cell:
-        """`rest` holds further fields of the recipe."""
+        """`rest` holds further fields of the spec."""
         material = self._material(task, setup.params, case_file)
-        players = {name: player(name) for name in [setup.model, *setup.roles.values()]}
-        recipe = Recipe(
-            task.version, material.content, material.files, material.inputs, material.cases, players, **rest
+        model_specs = {name: model_spec(name) for name in [setup.model, *setup.roles.values()]}
+        spec = CellSpec(
+            task.version, material.content, material.files, material.inputs, material.cases, model_specs, **rest
         )
-        sampling = {name: each.sampling for name, each in players.items()}
+        sampling = {name: each.sampling for name, each in model_specs.items()}
         roles = dict(sorted(setup.roles.items()))
         cell = Cell(
             "", "", task.name, setup.model, roles, material.params, sampling, material.case_set, {}, setup.group
         )
-        return self.identified(task, cell, recipe)
+        return self.identified(task, cell, spec)
 
-    def identified(self, task: Task[Any], cell: Cell, recipe: Recipe) -> Cell:
+    def identified(self, task: Task[Any], cell: Cell, spec: CellSpec) -> Cell:
         if task.name not in self._setups:
             stored = (each for each in self._plan.cells.values() if each.task == task.name)
-            self._setups[task.name] = {_identity(task, each, recipe_of(each)): each.setup for each in stored}
-        known, identity = self._setups[task.name], _identity(task, cell, recipe)
+            self._setups[task.name] = {_identity(task, each, spec_of(each)): each.setup for each in stored}
+        known, identity = self._setups[task.name], _identity(task, cell, spec)
         if identity not in known:
             setup = identity[:SETUP_LENGTH]
             # An id can be taken when a default has changed: the same omission then stands for another value.
@@ -132,14 +137,14 @@ class CellMaker:
             self._taken.add(known.setdefault(identity, setup))
         names = {role: model for role, model in cell.roles.items() if model != cell.model}
         id = fingerprint([known[identity], cell.cases, cell.model, names])
-        return msgspec.structs.replace(cell, id=id, setup=known[identity], recipe=msgspec.to_builtins(recipe))
+        return msgspec.structs.replace(cell, id=id, setup=known[identity], spec=msgspec.to_builtins(spec))
 
     def renewed(self, task: Task[Any], cell: Cell, with_new_defaults: bool) -> Cell:
         """The cell for the task's present version. A parameter that was left at its default may follow the default."""
-        recipe = recipe_of(cell)
-        changed = _changed_defaults(task, cell, recipe) if with_new_defaults else {}
-        recipe = msgspec.structs.replace(recipe, version=task.version, content=recipe.content | changed)
-        return self.identified(task, msgspec.structs.replace(cell, params=cell.params | changed), recipe)
+        spec = spec_of(cell)
+        changed = _changed_defaults(task, cell, spec) if with_new_defaults else {}
+        spec = msgspec.structs.replace(spec, version=task.version, content=spec.content | changed)
+        return self.identified(task, msgspec.structs.replace(cell, params=cell.params | changed), spec)
 
     def _locate(self, path: Path) -> Path:
         return (self._home / path if self._home and (self._home / path).exists() else path).absolute()
@@ -210,35 +215,35 @@ def _drop(tree: Any, dotted: str) -> None:
         tree.pop(name, None)
 
 
-def _identity(task: Task[Any], cell: Cell, recipe: Recipe) -> str:
+def _identity(task: Task[Any], cell: Cell, spec: CellSpec) -> str:
     """Parameters at their defaults are left out, so that a release that adds one keeps the old ids."""
-    usual = {name: value for name, value in typed.defaults(task.params_type).items() if name in recipe.content}
-    players = msgspec.to_builtins(recipe.players)
-    roles = {role: players[name] for role, name in cell.roles.items()}
+    usual = {name: value for name, value in typed.defaults(task.params_type).items() if name in spec.content}
+    model_specs = msgspec.to_builtins(spec.models)
+    roles = {role: model_specs[name] for role, name in cell.roles.items()}
     # If every role has its own model, `model` plays no part.
-    model = players[cell.model] if recipe.has_model and not (task.roles and set(task.roles) <= set(roles)) else None
+    model = model_specs[cell.model] if spec.has_model and not (task.roles and set(task.roles) <= set(roles)) else None
     if task.roles and not model and len({fingerprint(each) for each in roles.values()}) == 1:
         model = next(iter(roles.values()))
     return fingerprint(
         {
-            "task": [cell.task, recipe.version],
-            "params": _unusual(canonical(recipe.content), canonical(typed.dump(usual, "task")), task.params_type),
-            "inputs": recipe.inputs,
+            "task": [cell.task, spec.version],
+            "params": _unusual(canonical(spec.content), canonical(typed.dump(usual, "task")), task.params_type),
+            "inputs": spec.inputs,
             "model": model,
-            "roles": {role: player for role, player in roles.items() if player != model},
+            "roles": {role: model_spec for role, model_spec in roles.items() if model_spec != model},
         },
         length=32,
     )
 
 
-def _changed_defaults(task: Task[Any], cell: Cell, recipe: Recipe) -> dict[str, Any]:
+def _changed_defaults(task: Task[Any], cell: Cell, spec: CellSpec) -> dict[str, Any]:
     """Today's defaults for the parameters that the cell left at an earlier default. Its id shows which those are."""
     usual = typed.dump(typed.defaults(task.params_type), "task")
-    suspects = [name for name, value in recipe.content.items() if name in usual and value != usual[name]]
+    suspects = [name for name, value in spec.content.items() if name in usual and value != usual[name]]
     for count in range(_MAX_CHANGED_DEFAULTS + 1):
         for names in combinations(suspects, count):
             changed = {name: usual[name] for name in names}
-            guess = msgspec.structs.replace(recipe, content=recipe.content | changed)
+            guess = msgspec.structs.replace(spec, content=spec.content | changed)
             if _identity(task, cell, guess).startswith(cell.setup):
                 return changed
     return {}

@@ -14,7 +14,7 @@ from episweep.storage import seeds
 from episweep.storage.plan import Cell
 from episweep.sweep import key_order, typed
 from episweep.sweep.blobs import fingerprint
-from episweep.sweep.cells import CellMaker, Player, guarded, parameters
+from episweep.sweep.cells import CellMaker, ModelSpec, guarded, parameters
 from episweep.sweep.grids import Grid, Key
 from episweep.sweep.layers import Layers, is_operational, nested
 from episweep.sweep.overrides import MAX_CELLS, MAX_RANGE
@@ -42,7 +42,7 @@ class Expansion:
             if isinstance(reference, list):
                 raise ConfigError("A list is one value. To sweep tasks, write task=a,b or put the list under `sweep:`.")
             if reference not in self._tasks:
-                self._tasks[reference] = project.add_task(reference, layers.home)
+                self._tasks[reference] = project.code.add(reference, layers.home)
         keys = dict.fromkeys(key for grid in layers.grids for key in grid)
         self._entries = {key[1] for key in keys if key[0] == "models" and key[2:3] == ("sampling",)}
         # These may go unused: a file can describe more models than one sweep plays.
@@ -63,7 +63,7 @@ class Expansion:
                 if (kept := found.setdefault(cell.id, cell)) is not cell:
                     self.warnings |= dict.fromkeys(key_order.warnings(kept, cell, is_stored=False))
                 kept.seeds = seeds.union(kept.seeds, chosen) if kept.seeds else chosen
-                kept.recipe["groups"] = sorted({*kept.recipe["groups"], *cell.recipe["groups"]})
+                kept.spec["groups"] = sorted({*kept.spec["groups"], *cell.spec["groups"]})
         if not found:
             raise ConfigError("The task's design yields no episodes for these models. It may need more of them.")
         self._check_entries({name for cell in found.values() for name in cell.sampling})
@@ -144,11 +144,11 @@ class Expansion:
     ) -> Cell:
         entries = tree.get("models", {})
         names = {*entries, *models, *setup.roles.values(), setup.model}
-        players = {name: _player(name, entries.get(name, {}), tree.get("sampling", {})) for name in names}
-        self._project.name_twins(players)
+        model_specs = {name: _model_spec(name, entries.get(name, {}), tree.get("sampling", {})) for name in names}
+        self._project.name_twins(model_specs)
         file = tree["task"].get("cases") if "cases" not in self._fields else None
         case_file = typed.convert(file, Path | None, "task.cases")
-        return self._maker.make(task, setup, players.__getitem__, case_file, has_model=named, **rest)
+        return self._maker.make(task, setup, model_specs.__getitem__, case_file, has_model=named, **rest)
 
 
 def balanced_groups(cells: Sequence[Cell]) -> list[list[Cell]]:
@@ -161,7 +161,7 @@ def balanced_groups(cells: Sequence[Cell]) -> list[list[Cell]]:
         return name
 
     for cell in cells:
-        for group in cell.recipe.get("groups", ()):
+        for group in cell.spec.get("groups", ()):
             leaders[leader(cell.id)] = leader(group)
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
@@ -189,7 +189,7 @@ def _setups(task: Task[Any], params: Any, models: list[str]) -> list[Setup[Any]]
     return [Setup(params, model) for model in models]
 
 
-def _player(name: str, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> Player:
+def _model_spec(name: str, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> ModelSpec:
     id = typed.convert(entry.get("id", name), str, f"models.{name}.id")
     if not id.strip():
         raise ConfigError("A model's name is empty. If it comes from a shell variable, check that this is set.")
@@ -204,7 +204,7 @@ def _player(name: str, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> P
     _check_spelling(sampling)
     if not id.startswith("scripted/"):
         check_sampling(id, sampling)
-    return Player(id, sampling)
+    return ModelSpec(id, sampling)
 
 
 def _check_spelling(sampling: Mapping[str, Any]) -> None:

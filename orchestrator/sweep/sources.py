@@ -23,7 +23,7 @@ _MAX_MODULES = 2000
 given: dict[str, Task[Any]] = {}
 
 
-class Source(Struct):
+class TaskSource(Struct):
     """Where a task comes from. One that is neither built in nor in a file exists only in the user's process.
 
     For a task that was handed over as a function, `reach` has the hashes of all that it can reach in memory.
@@ -42,7 +42,7 @@ class Source(Struct):
     state: list[str] = []
 
 
-def find(reference: Any, home: Path | None, blobs: Blobs) -> tuple[Task[Any], Source]:
+def find(reference: Any, home: Path | None, blobs: Blobs) -> tuple[Task[Any], TaskSource]:
     """`reference` is a built-in name, `path/to/file.py[:function]` or a task. A path may start at `home`."""
     if isinstance(reference, Task):
         source = _describe_object(reference, blobs)
@@ -55,7 +55,7 @@ def find(reference: Any, home: Path | None, blobs: Blobs) -> tuple[Task[Any], So
         if reference not in (known := catalog.entries("TASKS")):
             raise unknown("task", str(reference), [*known, *(path.name for path in Path().glob(f"{reference}.py"))])
         task = catalog.builtin_task(str(reference))
-        return task, Source(task.name, task.version, builtin=str(reference))
+        return task, TaskSource(task.name, task.version, builtin=str(reference))
     path = Path(file + suffix).expanduser()
     path = (home / path if home and (home / path).is_file() else path).absolute()
     if not path.is_file():
@@ -90,13 +90,13 @@ def load_file(path: Path, attribute: str | None) -> tuple[Task[Any], str]:
     return tasks[attribute], attribute
 
 
-def _describe_object(task: Task[Any], blobs: Blobs) -> Source:
+def _describe_object(task: Task[Any], blobs: Blobs) -> TaskSource:
     given[task.name] = task
     module = sys.modules.get(task.play.__module__)
     if module and module.__name__.startswith("episweep.tasks."):
         for name in catalog.entries("TASKS"):
             if name == task.name and catalog.builtin_task(name) is task:
-                return Source(task.name, task.version, builtin=name)
+                return TaskSource(task.name, task.version, builtin=name)
     # Loading a script again would run its sweep again.
     elif module and module.__name__ != "__main__" and not module.__package__ and (file := vars(module).get("__file__")):
         for name, value in vars(module).items():
@@ -105,13 +105,13 @@ def _describe_object(task: Task[Any], blobs: Blobs) -> Source:
     text = ""
     with suppress(OSError):
         text = inspect.getsource(task.play)
-    return Source(task.name, task.version, code={"": blobs.add(text.encode())}, has_report=_has_report(task))
+    return TaskSource(task.name, task.version, code={"": blobs.add(text.encode())}, has_report=_has_report(task))
 
 
-def _describe_file(task: Task[Any], root: Path, path: Path, attribute: str, blobs: Blobs) -> Source:
+def _describe_file(task: Task[Any], root: Path, path: Path, attribute: str, blobs: Blobs) -> TaskSource:
     found = {str(file.relative_to(root)): blobs.add(content) for file, content in _code_of(path).items()}
     code, shows = dict(sorted(found.items())), _has_report(task)
-    return Source(task.name, task.version, None, str(root), path.name, attribute, code, shows)
+    return TaskSource(task.name, task.version, None, str(root), path.name, attribute, code, shows)
 
 
 def _code_of(path: Path) -> dict[Path, bytes]:

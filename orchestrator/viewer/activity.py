@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from episweep.authoring.report import Chart, Results
-from episweep.reports.ledger import Totals
+from episweep.reports.costs import Totals
 
 _STEPS = 60
 

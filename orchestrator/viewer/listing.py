@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError, unknown
 from episweep.reports.compare import settings_by_cell, swept
-from episweep.reports.schema import Field, Kind, fields
+from episweep.reports.schema import EpisodeField, Kind, fields
 
 PAGE_SIZE = 50
 MOST_FILTERS = 20
@@ -26,13 +26,13 @@ _NUMBERS = ("seed", "calls", "input_tokens", "output_tokens", "cost_usd", "unpri
 class Catalogue:
     """What can be filtered and sorted, which of it is worth a column, and the values of the settings."""
 
-    fields: Mapping[str, Field]
-    columns: Sequence[Field]
+    fields: Mapping[str, EpisodeField]
+    columns: Sequence[EpisodeField]
     choices: Mapping[str, Sequence[str]]
     scripted: Sequence[str]  # the scripted models whose names do not say so
     joined: str  # SQL that adds the column `sampling` to episodes, or nothing if no cell sets any
 
-    def field(self, name: str) -> Field:
+    def field(self, name: str) -> EpisodeField:
         if name not in self.fields:
             raise unknown("field", name, self.fields)
         return self.fields[name]
@@ -40,15 +40,15 @@ class Catalogue:
 
 def catalogue(results: Results) -> Catalogue:
     kinds: dict[str, Kind] = {**dict.fromkeys(_TEXTS, "text"), **dict.fromkeys(_NUMBERS, "number")}
-    plain = {name: Field((name,), kind) for name, kind in kinds.items()}
+    plain = {name: EpisodeField((name,), kind) for name, kind in kinds.items()}
     roles = results.rows("SELECT DISTINCT unnest(map_keys(roles)) AS role FROM cells ORDER BY role")
-    settings = [plain["task"], plain["model"], *(Field(("roles", row["role"]), "text") for row in roles)]
+    settings = [plain["task"], plain["model"], *(EpisodeField(("roles", row["role"]), "text") for row in roles)]
     settings += fields(results, "params")
     sampled = results.rows(
         f"""SELECT key, bool_and(try_cast(value AS DOUBLE) IS NOT NULL) AS numeric
         FROM (SELECT unnest(map_entries(sampling), recursive := true) FROM {_SAMPLING}) GROUP BY key ORDER BY key"""
     )
-    settings += [Field(("sampling", row["key"]), "number" if row["numeric"] else "text") for row in sampled]
+    settings += [EpisodeField(("sampling", row["key"]), "number" if row["numeric"] else "text") for row in sampled]
     joined = f" JOIN {_SAMPLING} USING (cell_id)" if sampled else ""
     metrics = fields(results, "metrics")
     lists = ", ".join(f"list_sort(list(DISTINCT {field.sql}))::VARCHAR[] AS c{n}" for n, field in enumerate(settings))
@@ -162,7 +162,7 @@ def page(results: Results, query: Query, known: Catalogue) -> list[dict[str, Any
     )
 
 
-def filled(rows: Sequence[Mapping[str, Any]], known: Catalogue) -> list[tuple[str, Field]]:
+def filled(rows: Sequence[Mapping[str, Any]], known: Catalogue) -> list[tuple[str, EpisodeField]]:
     """The columns of a page, by their key in its rows. In a run of many tasks, most are empty on any one page."""
     keyed = ((f"c{index}", field) for index, field in enumerate(known.columns))
     return [

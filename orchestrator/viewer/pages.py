@@ -17,7 +17,7 @@ from episweep.results.status import status
 from episweep.results.studies import tasks_of
 from episweep.viewer import listing
 from episweep.viewer.activity import activity
-from episweep.viewer.source import Snapshot
+from episweep.viewer.snapshots import CachedResults
 
 Variables = dict[str, Any]
 Options = tuple[tuple[str, str], ...]
@@ -30,7 +30,7 @@ class Pages:
     folder: Path
     _loaded: dict[str, Task[Any]] = field(default_factory=dict)
 
-    def _tasks(self, snapshot: Snapshot) -> Mapping[str, Task[Any]]:
+    def _tasks(self, snapshot: CachedResults) -> Mapping[str, Task[Any]]:
         """A sweep can add a task to the run while it is being watched."""
 
         def compute() -> Mapping[str, Task[Any]]:
@@ -42,7 +42,7 @@ class Pages:
 
         return snapshot.keep("tasks", compute)
 
-    def _report(self, snapshot: Snapshot, options: Options) -> Report:
+    def _report(self, snapshot: CachedResults, options: Options) -> Report:
         def compute() -> Report:
             # A connection of its own, so that a study's temporary tables do not meet those of its last report.
             results = Results(snapshot.results.db.cursor(), dict(options), self.folder)
@@ -56,33 +56,33 @@ class Pages:
 
         return snapshot.keep(("report", options), compute)
 
-    def overview(self, snapshot: Snapshot, options: Options) -> Variables:
+    def overview(self, snapshot: CachedResults, options: Options) -> Variables:
         return {
             "report": self._report(snapshot, options),
             "status": snapshot.keep("status", lambda: status(self.folder)),
             "options": urlencode(options),
         }
 
-    def chart(self, snapshot: Snapshot, options: Options, name: str) -> str:
+    def chart(self, snapshot: CachedResults, options: Options, name: str) -> str:
         charts = {s.name: s for s in self._report(snapshot, options).sections if isinstance(s, Chart)}
         if name not in charts:
             raise unknown("chart", name, charts)
         return snapshot.keep(("chart", options, name), lambda: svg(charts[name]))
 
-    def table(self, snapshot: Snapshot, options: Options, name: str, page: int) -> Variables:
+    def table(self, snapshot: CachedResults, options: Options, name: str, page: int) -> Variables:
         tables = {s.name: s for s in self._report(snapshot, options).sections if isinstance(s, Table)}
         if name not in tables:
             raise unknown("table", name, tables)
         return _paged(tables[name], page, f"/tables/{quote(name, safe='')}?{urlencode([*options, ('page', '')])}")
 
-    def cells(self, snapshot: Snapshot, page: int) -> Variables:
+    def cells(self, snapshot: CachedResults, page: int) -> Variables:
         def compute() -> Table:
             table = cells.wide_table(snapshot.results, compare.varied(compare.settings_by_cell(snapshot.results)))
             return replace(table, rows=self._report(snapshot, ()).mark(table.rows))
 
         return _paged(snapshot.keep("cells", compute), page, "/cells?page=")
 
-    def compare(self, snapshot: Snapshot, asked: Mapping[str, str]) -> Variables:
+    def compare(self, snapshot: CachedResults, asked: Mapping[str, str]) -> Variables:
         swept = snapshot.keep("swept", lambda: compare.swept(compare.settings_by_cell(snapshot.results)))
         if not swept:
             return {"swept": swept}
@@ -104,7 +104,7 @@ class Pages:
         sections = snapshot.keep(("compare", repr(contrast), every_cell), compute)
         return {"swept": swept, "contrast": contrast, "every_cell": every_cell, "sections": sections}
 
-    def episodes(self, snapshot: Snapshot, query: listing.Query) -> Variables:
+    def episodes(self, snapshot: CachedResults, query: listing.Query) -> Variables:
         results = snapshot.results
         known = snapshot.keep("catalogue", lambda: listing.catalogue(results))
         variables = {"query": query, "known": known, "operators": listing.OPERATORS, "size": listing.PAGE_SIZE}
@@ -120,14 +120,14 @@ class Pages:
         except ConfigError as error:
             return variables | {"rows": [], "total": 0, "problem": str(error)}
 
-    def unfinished(self, snapshot: Snapshot, page: int) -> Variables:
+    def unfinished(self, snapshot: CachedResults, page: int) -> Variables:
         rows = listing.unfinished(snapshot.results, page)
         shown = [{name: value for name, value in row.items() if name != "total"} for row in rows]
         table = Table("unfinished", "Unfinished episodes", shown, "Episodes that have calls and have not ended.")
         total = rows[0]["total"] if rows else 0
         return {"table": table, "page": page, "total": total, "size": listing.PAGE_SIZE, "base": "/unfinished?page="}
 
-    def transcripts(self, snapshot: Snapshot, ids: Sequence[str], agent: str | None, raw: bool) -> Variables:
+    def transcripts(self, snapshot: CachedResults, ids: Sequence[str], agent: str | None, raw: bool) -> Variables:
         results = snapshot.results
         tasks = self._tasks(snapshot)
         played = [transcript.read(results, tasks, transcript.find(results, id), agent, raw) for id in ids]
@@ -139,7 +139,7 @@ class Pages:
             twins = replace(twins, filters=(f"seed={first['seed']}", *case))
         return {"played": played, "agent": agent, "raw": raw, "studied": bool(task and task.transcript), "twins": twins}
 
-    def call(self, snapshot: Snapshot, episode_id: str, number: int) -> Variables:
+    def call(self, snapshot: CachedResults, episode_id: str, number: int) -> Variables:
         call = transcript.read_call(snapshot.results, episode_id, number)
         (near,) = snapshot.results.rows(
             "SELECT max(number) FILTER (number < $1) AS earlier, min(number) FILTER (number > $1) AS later "

@@ -16,7 +16,7 @@ from episweep.reports.page import STYLE, environment
 from episweep.storage.folder import has_writer
 from episweep.viewer import pages
 from episweep.viewer.listing import Query
-from episweep.viewer.source import Snapshot, Source, version
+from episweep.viewer.snapshots import CachedResults, SnapshotReader, version
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -39,7 +39,7 @@ class Viewer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._pages = pages.Pages(folder)
-        self._slow, self._quick = Source(folder), Source(folder)
+        self._slow, self._quick = SnapshotReader(folder), SnapshotReader(folder)
         self._templates = environment("episweep.viewer")
         self._templates.globals.update(run=folder.name, link=pages.link, episode_url=pages.episode_url)
         self._templates.filters["segment"] = partial(quote, safe="")
@@ -88,9 +88,9 @@ class Viewer:
         return self._templates.get_template(template).render(variables, version=shown, live=live, tab=tab)
 
     async def _page(
-        self, source: Source, template: str, tab: str, work: Callable[..., pages.Variables], *arguments: Any
+        self, source: SnapshotReader, template: str, tab: str, work: Callable[..., pages.Variables], *arguments: Any
     ) -> web.Response:
-        def render(snapshot: Snapshot) -> web.Response:
+        def render(snapshot: CachedResults) -> web.Response:
             variables = work(snapshot, *arguments)
             text = self._render(template, variables, source.version, tab)
             return web.Response(text=text, status=400 if variables.get("problem") else 200, content_type="text/html")

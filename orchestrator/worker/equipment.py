@@ -17,8 +17,8 @@ from episweep.providers.wire import Endpoint, Transport
 from episweep.storage.plan import Cell
 from episweep.sweep import blobs
 from episweep.sweep.blobs import Listing
-from episweep.sweep.cells import Recipe, recipe_of, restore
-from episweep.sweep.sources import Source, load_file
+from episweep.sweep.cells import CellSpec, restore, spec_of
+from episweep.sweep.sources import TaskSource, load_file
 from episweep.worker.protocol import Outfit
 
 
@@ -27,7 +27,7 @@ class Kit:
     """One cell, ready to play."""
 
     cell: Cell
-    recipe: Recipe
+    spec: CellSpec
     task: Task[Any]
     params: Any
     inputs: Mapping[str, Any]
@@ -40,7 +40,7 @@ class Equipment:
         self.tasks: dict[str, Task[Any]] = {}
         self.transports: dict[str, Transport] = {}
         self.endpoints: dict[str, Endpoint] = {}
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, TaskSource] = {}
         self._places: dict[str, Path] = {}
         self._inputs: dict[str | None, Mapping[str, Any]] = {None: {}}
         self._scratch: Path | None = None
@@ -68,7 +68,7 @@ class Equipment:
                     await old.close()
                 self.transports[key], self.endpoints[key] = await open_transport(endpoint), endpoint
 
-    def _task(self, source: Source, outfit: Outfit, read: Callable[[str], bytes]) -> Task[Any]:
+    def _task(self, source: TaskSource, outfit: Outfit, read: Callable[[str], bytes]) -> Task[Any]:
         if source.builtin:
             return catalog.builtin_task(source.builtin)
         if source.root and source.file:
@@ -92,9 +92,9 @@ class Equipment:
         return place
 
     def kit(self, cell: Cell) -> Kit:
-        recipe, task = recipe_of(cell), self.tasks[cell.task]
-        places = {root: self._places[blobs.fingerprint([root, listing])] for root, listing in recipe.files.items()}
-        return Kit(cell, recipe, task, restore(task, cell, places), self._inputs[recipe.inputs])
+        spec, task = spec_of(cell), self.tasks[cell.task]
+        places = {root: self._places[blobs.fingerprint([root, listing])] for root, listing in spec.files.items()}
+        return Kit(cell, spec, task, restore(task, cell, places), self._inputs[spec.inputs])
 
     async def close(self) -> None:
         for transport in self.transports.values():

@@ -18,7 +18,7 @@ from episweep.worker.prompts import Thought
 from episweep.worker.protocol import route_key
 
 if TYPE_CHECKING:
-    from episweep.worker.play import Play
+    from episweep.worker.play import RunningEpisode
 
 _MAX_REQUEST_BYTES = 64 << 20
 _encode = msgspec.json.encode
@@ -29,7 +29,9 @@ class Request:
 
     __slots__ = ("answer", "channel", "future", "key", "messages", "sampling", "stream")
 
-    def __init__(self, channel: "Line", key: str, sampling: Mapping[str, Any], future: "asyncio.Future[Reply]") -> None:
+    def __init__(
+        self, channel: "AgentChannel", key: str, sampling: Mapping[str, Any], future: "asyncio.Future[Reply]"
+    ) -> None:
         self.channel, self.key, self.sampling, self.future = channel, key, sampling, future
         self.messages: Sequence[Message] = ()
         self.answer: Answer | None = None
@@ -53,21 +55,21 @@ class Request:
         )
 
 
-class Line:
+class AgentChannel:
     """One agent's channel to its model."""
 
-    def __init__(self, play: "Play", agent: str, role: str) -> None:
-        cell, recipe = play.kit.cell, play.kit.recipe
+    def __init__(self, play: "RunningEpisode", agent: str, role: str) -> None:
+        cell, spec = play.kit.cell, play.kit.spec
         if not (isinstance(agent, str) and isinstance(role, str) and agent.isprintable() and role.isprintable()):
             raise TypeError(f"An agent's name and role must be printable text, not {agent!r:.80}.")
-        if role not in cell.roles and not recipe.has_model:
+        if role not in cell.roles and not spec.has_model:
             raise ConfigError(f"No model plays '{role}'. Set model or roles.{role}.")
         self.play, self.agent, self.role = play, agent, role
         self.model = cell.roles.get(role, cell.model)
         self.speaker = agent, self.model
-        self.id = recipe.players[self.model].id
+        self.id = spec.models[self.model].id
         self.route = route_key(self.model, self.id)
-        self.sampling: Mapping[str, Any] = recipe.players[self.model].sampling
+        self.sampling: Mapping[str, Any] = spec.models[self.model].sampling
         self.thread = f"{play.id}/{agent}"
         endpoint = play.worker.equipment.endpoints.get(self.route)
         self._refuses_blanks = bool(endpoint and endpoint.traits.family in ("anthropic", "gemini"))

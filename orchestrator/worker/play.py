@@ -18,7 +18,7 @@ from episweep.providers.wire import Answer
 from episweep.storage.records import Ended, Stepped
 from episweep.worker import values
 from episweep.worker.equipment import Kit
-from episweep.worker.line import Line
+from episweep.worker.line import AgentChannel
 from episweep.worker.prompts import Prompts
 from episweep.worker.protocol import Start
 from episweep.worker.replay import Replay
@@ -37,7 +37,7 @@ _encode = msgspec.json.encode
 _encode_arguments = msgspec.json.Encoder(enc_hook=lambda value: type(value).__name__, order="deterministic").encode
 
 
-class Play:
+class RunningEpisode:
     def __init__(self, worker: "Worker", start: Start) -> None:
         self.worker, self.id, self.offline = worker, start.episode, start.offline
         self.is_over = False
@@ -106,8 +106,8 @@ class Play:
     def is_in_step(self) -> bool:
         return _in_step.get()
 
-    def channel(self, agent: str, role: str) -> Line:
-        return Line(self, agent, role)
+    def channel(self, agent: str, role: str) -> AgentChannel:
+        return AgentChannel(self, agent, role)
 
     def record(self, table: str, row: dict[str, Any]) -> None:
         if not self.is_over:

@@ -12,13 +12,13 @@ from episweep.providers.wire import Answer, Endpoint
 from episweep.storage.plan import Cell
 from episweep.storage.records import Asked, Ended, Stepped
 from episweep.sweep.blobs import Listing
-from episweep.sweep.sources import Source
+from episweep.sweep.sources import TaskSource
 
 
 class Outfit(Struct):
     """What a worker needs before any spending. Endpoints hold keys, so this travels only in calls to the worker."""
 
-    sources: dict[str, Source]
+    sources: dict[str, TaskSource]
     files: list[tuple[str, Listing]]
     inputs: list[str]
     endpoints: dict[str, Endpoint]

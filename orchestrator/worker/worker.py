@@ -22,7 +22,7 @@ from episweep.storage.records import Asked, Ended
 from episweep.worker import scripted, values
 from episweep.worker.equipment import Equipment, Kit
 from episweep.worker.line import Request
-from episweep.worker.play import Play
+from episweep.worker.play import RunningEpisode
 from episweep.worker.protocol import Done, Orders, Report
 
 _STEP_THREADS = 64
@@ -58,7 +58,7 @@ class Worker:
         self._notify = notify
         self._reports: list[Report] = []
         self._cells: dict[str, Cell | Kit] = {}
-        self._plays: dict[str, Play] = {}
+        self._plays: dict[str, RunningEpisode] = {}
         self._requests: dict[int, Request] = {}
         self._sending: dict[int, asyncio.Task[None]] = {}
         self._serials = itertools.count()
@@ -79,7 +79,7 @@ class Worker:
         for serial in orders.grants:
             self._sending[serial] = self.loop.create_task(self._send(serial, self._requests[serial]))
         for start in orders.starts:
-            self._plays[start.episode] = Play(self, start)
+            self._plays[start.episode] = RunningEpisode(self, start)
         for episode in orders.aborts:
             if play := self._plays.get(episode):
                 play.abort("aborted", "")

@@ -51,8 +51,8 @@ class Sweep:
         expansion = Expansion(self.project, chosen)
         self.cells = expansion.cells()
         self.warnings = list(expansion.warnings)
-        self.project.adopt(self.cells)
-        self.project.check_named_models(expansion.defined)
+        self.project.add_cells(self.cells)
+        self.project.settings.check_named_models(expansion.defined)
         self.ids = {cell.id for cell in self.cells}
 
     def values(self, *names):

@@ -6,7 +6,7 @@ from episweep.providers.batches.client import UNSERVED, BatchClient, id_of, miss
 from episweep.providers.codecs.base import Json
 from episweep.providers.failures import failure
 from episweep.providers.untrusted import at
-from episweep.providers.wire import Answer, Results
+from episweep.providers.wire import Answer, BatchResults
 
 _ROOT = "messages/batches"
 
@@ -30,12 +30,12 @@ class AnthropicBatches(BatchClient):
     async def cancel(self, batch_id: str) -> None:
         await self._json("POST", f"{_ROOT}/{segment(batch_id)}/cancel")
 
-    async def collect(self, batch_id: str) -> Results | None:
+    async def collect(self, batch_id: str) -> BatchResults | None:
         route = f"{_ROOT}/{segment(batch_id)}"
         if (await self._json("GET", route)).get("processing_status") != "ended":
             return None
         # Not its `results_url`: the key goes only to the address that the user named.
-        return Results(await self._rows(f"{route}/results", self._answer), missing())
+        return BatchResults(await self._rows(f"{route}/results", self._answer), missing())
 
     def _answer(self, row: Json) -> Answer:
         kind = str(at(row, "result", "type")).replace("canceled", "cancelled")

@@ -14,10 +14,10 @@ from episweep.providers.codecs import Codecs
 from episweep.providers.codecs.base import Json, encode
 from episweep.providers.endpoints import api_url
 from episweep.providers.failures import UNSENDABLE, failure, unsendable
-from episweep.providers.link import Broken, Link
+from episweep.providers.http_client import HttpClient, NoResponse
 from episweep.providers.scrubber import Scrubber, secrets_of
 from episweep.providers.untrusted import at, decode
-from episweep.providers.wire import Answer, BatchError, Endpoint, Results
+from episweep.providers.wire import Answer, BatchError, BatchResults, Endpoint
 
 # A batch's file takes far longer to travel than a reply does.
 _TRANSFER_SECONDS = 1800
@@ -43,7 +43,7 @@ class BatchClient(ABC):
         self._codec = self._codecs.choose({})
         self._headers = self._codec.headers({}).copy()
         self._has_lines = False
-        self._link = Link(URL(api_url(endpoint, "")), _TRANSFER_SECONDS, endpoint.ca_bundle)
+        self._http = HttpClient(URL(api_url(endpoint, "")), _TRANSFER_SECONDS, endpoint.ca_bundle)
         self._scrub = Scrubber(secrets_of(endpoint))
 
     def line(self, custom_id: str, messages: Sequence[Message], sampling: Mapping[str, Any]) -> bytes | Answer | None:
@@ -71,7 +71,7 @@ class BatchClient(ABC):
         """Create a batch, and return the provider's id for it."""
 
     @abstractmethod
-    async def collect(self, batch_id: str) -> Results | None:
+    async def collect(self, batch_id: str) -> BatchResults | None:
         """The results, once the batch has ended."""
 
     @abstractmethod
@@ -83,7 +83,7 @@ class BatchClient(ABC):
         """Ask the provider to stop. What it has served is billed, and `collect` returns it."""
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._http.close()
 
     async def _recent(self, root: str, after: str, since: float) -> list[Json]:
         """The batches since a time, from a list that goes on behind the id in its parameter `after`."""
@@ -103,9 +103,9 @@ class BatchClient(ABC):
         if not isinstance(data, bytes):
             del headers["Content-Type"]
         try:
-            status, raw, received = await self._link.fetch(method, url, headers, data, _LARGEST_RESULTS)
-        except Broken as broken:
-            raise BatchError(self._scrub(broken.answer), unsure=broken.answer.cause != "unreachable") from None
+            status, raw, received = await self._http.fetch(method, url, headers, data, _LARGEST_RESULTS)
+        except NoResponse as failed:
+            raise BatchError(self._scrub(failed.answer), unsure=failed.answer.cause != "unreachable") from None
         if status >= 300:
             answer = self._scrub(failure(status, decode(raw), received))
             raise BatchError(answer, unsure=answer.cause == "temporary")

@@ -16,7 +16,7 @@ from episweep.providers.codecs.base import Json, encode
 from episweep.providers.codecs.gemini import resource_of
 from episweep.providers.failures import failure
 from episweep.providers.untrusted import at, objects
-from episweep.providers.wire import Answer, Results
+from episweep.providers.wire import Answer, BatchResults
 
 # Inside a batch, an error carries gRPC's code. These are the HTTP statuses that they stand for.
 _STATUSES = {3: 400, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 16: 401}
@@ -49,7 +49,7 @@ class GeminiBatches(BatchClient):
     async def cancel(self, batch_id: str) -> None:
         await self._json("POST", f"batches/{segment(batch_id)}:cancel", b"{}")
 
-    async def collect(self, batch_id: str) -> Results | None:
+    async def collect(self, batch_id: str) -> BatchResults | None:
         batch = await self._json("GET", f"batches/{segment(batch_id)}")
         state = str(at(batch, "metadata", "state")).rpartition("_")[2].lower()
         if state not in ("succeeded", "failed", "expired", "cancelled"):
@@ -60,8 +60,8 @@ class GeminiBatches(BatchClient):
             raise damaged()
         answers = {row["metadata"]["key"]: self._scrub(self._answer(row)) for row in rows}
         if state == "failed":
-            return Results(answers, self._scrub(_failure(batch.get("error") or "The batch failed.")))
-        return Results(answers, Answer(*UNSERVED[state]) if state in UNSERVED else missing())
+            return BatchResults(answers, self._scrub(_failure(batch.get("error") or "The batch failed.")))
+        return BatchResults(answers, Answer(*UNSERVED[state]) if state in UNSERVED else missing())
 
     def _answer(self, row: Json) -> Answer:
         return _failure(row["error"]) if row.get("error") else self._codec.interpret(200, row.get("response"), {})

@@ -10,7 +10,7 @@ from episweep.providers.batches.client import UNSERVED, BatchClient, id_of, miss
 from episweep.providers.codecs.base import Codec, Json, encode
 from episweep.providers.failures import failure
 from episweep.providers.untrusted import at
-from episweep.providers.wire import Answer, BatchError, Results
+from episweep.providers.wire import Answer, BatchError, BatchResults
 
 
 class OpenAIBatches(BatchClient):
@@ -36,7 +36,7 @@ class OpenAIBatches(BatchClient):
     async def cancel(self, batch_id: str) -> None:
         await self._json("POST", f"batches/{segment(batch_id)}/cancel")
 
-    async def collect(self, batch_id: str) -> Results | None:
+    async def collect(self, batch_id: str) -> BatchResults | None:
         batch = await self._json("GET", f"batches/{segment(batch_id)}")
         status = str(batch.get("status"))
         if status not in ("completed", "failed", "expired", "cancelled"):
@@ -47,10 +47,10 @@ class OpenAIBatches(BatchClient):
             if file_id := batch.get(kind):
                 answers |= await self._rows(f"files/{segment(file_id)}/content", read)
         if status != "failed":
-            return Results(answers, Answer(*UNSERVED[status]) if status in UNSERVED else missing())
+            return BatchResults(answers, Answer(*UNSERVED[status]) if status in UNSERVED else missing())
         error = at(batch, "errors", "data", 0) or "The batch failed."
         full = at(error, "code") == "token_limit_exceeded"
-        return Results(answers, self._scrub(failure(429 if full else 400, {"error": error}, {})))
+        return BatchResults(answers, self._scrub(failure(429 if full else 400, {"error": error}, {})))
 
 
 def _answer(codec: Codec, row: Json) -> Answer:

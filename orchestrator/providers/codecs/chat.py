@@ -54,7 +54,7 @@ class _Details(Struct, gc=False):
     reasoning_tokens: _Count = 0
 
 
-class _Usage(Struct, gc=False):
+class _TokenCounts(Struct, gc=False):
     prompt_tokens: Annotated[int, Meta(gt=0, le=MOST_TOKENS)]
     completion_tokens: _Count
     total_tokens: _Count = 0
@@ -67,7 +67,7 @@ class _Usage(Struct, gc=False):
 
 class _Completion(Struct, gc=False):
     choices: tuple[_Choice]
-    usage: _Usage
+    usage: _TokenCounts
     model: str | None = None
     system_fingerprint: str | None = None
     service_tier: str | None = None

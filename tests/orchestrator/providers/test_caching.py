@@ -106,8 +106,10 @@ class Clocked:
         marks = []
         for turn in range(turns):
             self.now += gap
-            sent, visit = self.breakpoints.mark([say("user", f"{thread} {LONG}")] * (turn + 1 if billed else 1), thread)
-            self.breakpoints.settle(visit, billed)
+            sent, receipt = self.breakpoints.mark(
+                [say("user", f"{thread} {LONG}")] * (turn + 1 if billed else 1), thread
+            )
+            self.breakpoints.confirm(receipt, billed)
             marks.append("cache_control" in str(sent[-1]))
         return marks
 

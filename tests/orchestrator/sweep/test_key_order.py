@@ -15,13 +15,13 @@ FILE = "sampling:\n  response_format: {properties: {why: {}, answer: {}}}\n"
 @pytest.mark.parametrize(
     "setting", [f"sampling.response_format={FIRST}", "plain.yaml", "composed.yaml", "sampling=strict", "named.yaml"]
 )
-def test_the_written_order_reaches_the_cell_and_its_recipe(write, setting):
+def test_the_written_order_reaches_the_cell_and_its_spec(write, setting):
     write("plain.yaml", FILE + "out: runs/${task.name}")
     write("composed.yaml", "defaults: [plain, _self_]")
     write("conf/sampling/strict.yaml", FILE.partition("\n")[2])
     write("named.yaml", "models:\n scripted/echo:\n  " + FILE.replace("\n  ", "\n    "))
     [cell] = Sweep(*FREE, setting).cells
-    for sampling in (cell.sampling["scripted/echo"], cell.recipe["players"]["scripted/echo"]["sampling"]):
+    for sampling in (cell.sampling["scripted/echo"], cell.spec["players"]["scripted/echo"]["sampling"]):
         assert list(sampling["response_format"]["properties"]) == ["why", "answer"]
 
 

@@ -81,7 +81,7 @@ SWEEP = "episweep.run(task=chat, model='scripted/echo', seed=range(2), out='run'
 def define(monkeypatch):
     """Run the script as a notebook's cell is run, and give its variables."""
     monkeypatch.setenv("SOME_API_KEY", "sk-from-the-environment")
-    monkeypatch.setattr("episweep.sweep.project._state", set())
+    monkeypatch.setattr("episweep.sweep.task_code._state", set())
 
     def define(text=SCRIPT):
         monkeypatch.setitem(sys.modules, "notebook", module := types.ModuleType("notebook"))

@@ -24,7 +24,7 @@ _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 15, "TC
 _NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 
-class Broken(Exception):
+class NoResponse(Exception):
     """No whole response came."""
 
     def __init__(self, cause: str, error: str) -> None:
@@ -50,7 +50,7 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return made
 
 
-class Link:
+class HttpClient:
     """Connections to one origin. Proxy variables are read once, since aiohttp would read them for each request."""
 
     def __init__(self, url: URL, timeout: float, ca_bundle: str | None = None) -> None:
@@ -77,7 +77,7 @@ class Link:
     async def fetch(
         self, method: str, url: URL, headers: Mapping[str, str], data: Any, largest: int = LARGEST_REPLY
     ) -> tuple[int, bytes, Mapping[str, str]]:
-        """The status, body and headers. Raises `Broken`."""
+        """The status, body and headers. Raises `NoResponse`."""
         try:
             response = await self._session.request(
                 method, url, data=data, headers=headers, allow_redirects=False, proxy=self._proxy
@@ -90,7 +90,7 @@ class Link:
                     while chunk := await stream.readany():
                         whole += chunk
                         if len(whole) > largest:
-                            raise Broken("reset", f"The reply is larger than {largest >> 20} MB.")
+                            raise NoResponse("reset", f"The reply is larger than {largest >> 20} MB.")
                     raw = bytes(whole)
             except BaseException:
                 response.close()
@@ -99,11 +99,11 @@ class Link:
         except _NOT_SENT as error:
             # A proxy's error spells out its address, password included.
             reason = f"the proxy answered {error.status}" if isinstance(error, aiohttp.ClientResponseError) else error
-            raise Broken("unreachable", f"Cannot connect to {self._origin}: {reason}") from None
+            raise NoResponse("unreachable", f"Cannot connect to {self._origin}: {reason}") from None
         except TimeoutError:
-            raise Broken("timeout", f"No whole reply within {self._timeout:g} s (api.timeout).") from None
+            raise NoResponse("timeout", f"No whole reply within {self._timeout:g} s (api.timeout).") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            raise Broken("reset", f"The connection broke: {type(error).__name__}: {error}") from None
+            raise NoResponse("reset", f"The connection broke: {type(error).__name__}: {error}") from None
         return response.status, raw, response.headers
 
     async def close(self) -> None:

@@ -40,7 +40,7 @@ class Totals:
         return lines
 
 
-class Ledger:
+class CostSummary:
     """One pass over `calls`, by model and in all."""
 
     def __init__(self, results: Results) -> None:

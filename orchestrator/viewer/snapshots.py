@@ -18,7 +18,7 @@ _MOST_KEPT = 200
 _REST = 4
 
 
-class Snapshot:
+class CachedResults:
     """A run's tables at one moment, and what was already worked out from them."""
 
     def __init__(self, results: Results, opening_s: float) -> None:
@@ -37,17 +37,17 @@ class Snapshot:
         return kept
 
 
-class Source:
+class SnapshotReader:
     """A DuckDB connection serves one thread at a time, so slow pages and quick ones have a source each."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._thread = ThreadPoolExecutor(1, "viewer")
         self._held = ExitStack()
-        self._snapshot: Snapshot | None = None
+        self._snapshot: CachedResults | None = None
         self._taken_at, self._version = 0.0, ""
 
-    async def use(self, work: Callable[[Snapshot], T], *, refresh: bool = True) -> T:
+    async def use(self, work: Callable[[CachedResults], T], *, refresh: bool = True) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, lambda: work(self._current(refresh)))
 
     @property
@@ -55,7 +55,7 @@ class Source:
         """The state of the folder that the snapshot shows."""
         return self._version
 
-    def _current(self, refresh: bool) -> Snapshot:
+    def _current(self, refresh: bool) -> CachedResults:
         snapshot = self._snapshot
         if snapshot and (not refresh or time.monotonic() - self._taken_at < _REST * snapshot.work_s):
             return snapshot
@@ -67,7 +67,7 @@ class Source:
                 results.db.execute("SET parquet_metadata_cache = true")
                 self._held.close()
                 self._held = held.pop_all()
-            self._snapshot = snapshot = Snapshot(results, time.monotonic() - started)
+            self._snapshot = snapshot = CachedResults(results, time.monotonic() - started)
             self._taken_at, self._version = time.monotonic(), now
         return snapshot
 
