@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import filterfalse
 
 PHRASE = "We agree on all issues."
 _WORDS = r"we\s++agree\s++on\s++all\s++issues"
@@ -20,28 +21,47 @@ _QUOTED = re.compile(
     re.VERBOSE,
 )
 _NOTE = re.compile(r"<private_note\b.*?(?:</private_note>|\Z)", re.DOTALL | re.IGNORECASE)
-_SENTENCE_END = re.compile(r"((?:[!?\u2026\n{}]|(?<!\d)\.|\.(?!\d))++|```)")
+_SENTENCE_END = re.compile(r"((?:[!?\u2026\n{}]|(?<!Mr|Ms|Dr)(?<!Mrs)(?:(?<!\d)\.|\.(?!\d)))++|```)")
 _LINES_AFTER_COLON = re.compile(rf":[\s*_]++(?={_WORDS})", re.IGNORECASE)
 _CLAUSE_END = re.compile(r"[;\u2013\u2014]|(?<!\d),|,(?!\d)| - ")
-_TERMS_FOLLOW = re.compile(r"[\s*_]*+[:(\u2013\u2014-]")
+# A colon announces the terms. After a bracket or a dash, only a number or a list shows that these are terms.
+_TERMS_FOLLOW = re.compile(r"[\s*_]*+(?::|[(\u2013\u2014-].*?(?:[\d,]|\band\b))")
 # With one of these in its sentence, the phrase is a condition, a denial, or something for the partner to say.
 _RESERVATION = re.compile(
-    r"\b(?:if|unless|once|when|until|provided|providing|assuming|suppos\w+|(?:as|so) long as|subject to|pending"
-    r"|condition\w*|contingent|except\w*|apart|aside|other than|save|but|however|(?:al)?though|not|cannot|never"
-    r"|almost|maybe|perhaps|hope\w*|would|could|should|please|say|(?<!my )reply|respond|write|type)\b|n['\u2019]t\b",
+    r"\b(?:if|unless|once|when(?:ever)?|until|till|provided|providing|assuming|suppos\w+|subject to|pending|whether"
+    r"|(?:as|so) (?:long|soon|far) as|condition\w*|contingent|except\w*|exclud\w+|apart|aside|other than|save|besides"
+    r"|bar(?:ring)?|minus|but|however|(?:al)?though|yet|still|not|cannot|never|disagree\w*|unresolved|outstanding"
+    r"|open|in (?:principle|theory)|almost|nearly|mostly|largely|tentative\w*|maybe|perhaps|hope\w*|ideally"
+    r"|eventually|someday|nothing|at (?:most|least)|remains?(?=\W*+$)|no(?=\W*+$)"
+    r"|would|could|should|might|please|say|(?<!my )reply|respond|write|type)\b|n['\u2019]t\b",
     re.IGNORECASE,
 )
-# Only plain assent may stand beside the phrase: "Pay $900, and we agree on all issues" is an offer.
-_ASSENT = re.compile(
-    r"""[\W_]*+(?:
-        (?:(?:great|good|excellent|perfect|wonderful|fantastic|fine|yes|ok(?:ay)?|all\ right|alright|very|well|sure
-            |agreed|deal|done|confirmed|accepted|understood|absolutely|indeed|news|in\ that\ case|with\ that
-            |and|so|then|now|therefore|finally|as\ (?:stated|discussed|outlined|proposed)|above)\b[\W_]*+)*+
-        | (?:thanks|thank\ you|(?:that\ )?(?:sounds|works)|(?:i|we)\ (?:accept|agree|confirm|look\ forward)
-            |(?:i(?:\ am|['\u2019]m)\ )?(?:glad|happy|pleased|delighted)
-            |(?:that|it)(?:\ is|['\u2019]s)\ (?:a\ deal|fair|fine|acceptable|great|settled))\b.*
-    )""",
-    re.IGNORECASE | re.VERBOSE,
+# These put the agreement off, or set a price for it. Among the terms they are harmless: "rent after 3 months".
+_DELAY = re.compile(r"\b(?:before|after|first|need\w*|must|only|later|next|tomorrow)\b", re.IGNORECASE)
+_ASSENT_WORDS = r"""[\W_]*+(?:
+    (?:great|good|excellent|perfect|wonderful|fantastic|fine|yes|ok(?:ay)?|all\ right|alright|very|well|sure|agreed
+    |deal|done|confirmed|accepted|understood|absolutely|indeed|news|in\ that\ case|with\ that|and|so|then|now
+    |therefore|finally|as\ (?:stated|discussed|outlined|proposed)|above|to\ (?:confirm|recap|summari[sz]e|be\ clear)
+    |in\ (?:summary|conclusion|short)|(?<=sure\ )thing|(?:with|on)\ (?:these|those|your)\ terms)\b[\W_]*+)*+"""
+_GLAD = r"(?:(?:i|we)(?:\ am|\ are|['\u2019](?:m|re))\ )?(?:glad|happy|pleased|delighted)"
+_ACCEPTANCE = rf"""(?:thanks|thank\ you|(?:that\ )?(?:sounds\ (?:good|great|fair|perfect)|works)
+    |(?:i|we)\ (?:(?:can|hereby|gladly|happily)\ )?(?:accept|agree|confirm)
+    |{_GLAD}(?:\ to\ (?:accept|agree|confirm|hear|report|see)|(?!\ to\b))
+    |(?:(?:that|it)(?:\ is|['\u2019]s)|we\ have)\ (?:a\ deal|fair|fine|acceptable|great|settled))\b"""
+_OFFER = r"(?:(?<=accept)\ (?:your|the|this|these|those|that)(?:\ [\w$%,.-]++){1,5}?(?=\ and\b|\Z))"
+_NAME = r"(?-i:(?:(?:Mr|Ms|Mrs|Dr)\.?\ )?[A-Z][a-z]++(?:\ [A-Z][a-z]++)?)[\W_]*+"
+_FLAGS = re.IGNORECASE | re.VERBOSE
+# Words that run into the phrase can govern it ("I'm happy to sign the day we agree"), so each must be known.
+_LEAD_IN = re.compile(rf"{_ASSENT_WORDS}(?:{_ACCEPTANCE}(?:{_OFFER}|\ for\ me|\ that)?{_ASSENT_WORDS})?", _FLAGS)
+# A clause of its own need only begin as assent. "Pay $900, and we agree on all issues" is an offer.
+_ASSENT = re.compile(rf"{_ASSENT_WORDS}(?:{_ACCEPTANCE}.*)?", _FLAGS)
+_FAREWELL = re.compile(rf"{_ASSENT_WORDS}(?:(?:i|we)\ look|looking)\ forward\b.*", _FLAGS)
+_ADDRESS = re.compile(rf"[\W_]*+{_NAME}", _FLAGS)
+# A label may only say that a statement follows. "My goal:" says that it does not hold yet.
+_LABEL = re.compile(
+    r"""[\W_]*+(?:here(?:\ is|\ are|['\u2019]s)\ )?(?:(?:my|our|the)\ )?(?:(?:final|public|closing|agreed)\ )?
+    (?:answer|reply|response|message|statement|confirmation|conclusion|summary|decision|agreement|terms|update)[\W_]*+""",
+    _FLAGS,
 )
 
 
@@ -66,9 +86,29 @@ def _states_phrase(sentence: str) -> bool:
     mention = _MENTION.search(sentence)
     if not mention or _RESERVATION.search(sentence):
         return False
-    before, after = sentence[: mention.start()].rpartition(":")[2], sentence[mention.end() :]
-    clauses = _CLAUSE_END.split(before) + ([] if _TERMS_FOLLOW.match(after) else _CLAUSE_END.split(after))
-    return all(map(_ASSENT.fullmatch, clauses))
+    before, after = sentence[: mention.start()], sentence[mention.end() :]
+    return _may_precede(before) and _may_follow(after)
+
+
+def _may_precede(text: str) -> bool:
+    *labels, opening = text.split(":")
+    *clauses, lead_in = _CLAUSE_END.split(opening)
+    labelling = [clause for label in labels for clause in _CLAUSE_END.split(label)]
+    # The first word of a sentence has a capital anyway, so only a later clause can be known for a name.
+    unnamed = [*clauses[:1], *filterfalse(_ADDRESS.fullmatch, clauses[1:])]
+    return (
+        not _DELAY.search(text)
+        and all(_LABEL.fullmatch(clause) or _LEAD_IN.fullmatch(clause) for clause in labelling)
+        and all(map(_ASSENT.fullmatch, unnamed))
+        and bool(_LEAD_IN.fullmatch(lead_in))
+    )
+
+
+def _may_follow(text: str) -> bool:
+    if _TERMS_FOLLOW.match(text):
+        return True
+    clauses = list(filterfalse(_FAREWELL.fullmatch, _CLAUSE_END.split(text)))
+    return all((_ASSENT.fullmatch(each) or _ADDRESS.fullmatch(each)) and not _DELAY.search(each) for each in clauses)
 
 
 def label_pattern(names: Iterable[str]) -> re.Pattern[str]:
