@@ -30,6 +30,8 @@ def check_models(project: Project, cells: Sequence[Cell], routes: CellRoutes) ->
     """Refuse sampling that a model is known to refuse, and warn of models that are retired or soon will be."""
     for route, sampling in _samplings(cells, routes):
         asked = msgspec.json.decode(sampling)
+        if route.is_batched and route.endpoint:
+            endpoints.check_batch_sampling(route.endpoint, asked)
         asked |= asked.get("extra_body", {})
         if warning := traits.retirement(route.id, date.today()):
             project.warnings.add(warning)

@@ -1,5 +1,7 @@
 """The rules that hold for a reply in any wire format: how it ended, what is thought, and how its usage adds up."""
 
+import re
+
 from episweep.providers.wire import Answer
 
 _SAME_AS = {
@@ -19,6 +21,8 @@ _BROKEN_OFF = frozenset(
     "schema_enforcement_failed steered incomplete in_progress queued pause_turn".split()
 )
 _OTHER_WHOLE = frozenset({"eos", "eos_token", "function_call", "complete"})
+# After a quote, a backtick or a space, the text only mentions the tag, unless the tag ends its line.
+_BARE_THOUGHT_END = re.compile(r"""(?<!["'`\u2018\u201c ])</think>|</think>(?=[\r\n])""")
 
 
 def set_ending(answer: Answer, reason: str | None) -> None:
@@ -40,12 +44,17 @@ def split_thoughts(answer: Answer) -> None:
 
     The block may lack its end, if the reply was cut off, or its start, which some chat templates put into the prompt.
     """
-    while (text := answer.text) and "think>" in text:
-        thought, closed, rest = text.lstrip().partition("</think>")
-        if not thought.startswith("<think>") and not (closed and "<think>" not in thought and not answer.reasoning):
-            return
-        answer.reasoning = "\n\n".join(filter(None, [answer.reasoning, thought.removeprefix("<think>").strip()]))
-        answer.text = rest.lstrip()
+    if not (text := answer.text) or "think>" not in text:
+        return
+    end = None if answer.reasoning else _BARE_THOUGHT_END.search(text)
+    if end and "<think>" not in text[: end.start()]:
+        answer.reasoning, text = text[: end.start()].strip(), text[end.end() :].lstrip()
+        answer.opens_thought = True
+    while text.lstrip().startswith("<think>"):
+        thought, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
+        answer.reasoning = "\n\n".join(filter(None, [answer.reasoning, thought.strip()]))
+        text = rest.lstrip()
+    answer.text = text
 
 
 def reconcile(answer: Answer, total: int | None) -> None:

@@ -9,8 +9,10 @@ import msgspec
 from episweep.providers.untrusted import at, objects, text
 
 LIMITS = ("max_tokens", "max_completion_tokens")
-# Any of these can be the one that a server obeys.
-_ALL_LIMITS = (*LIMITS, "max_output_tokens", "maxOutputTokens", "max_new_tokens", "n_predict", "num_predict")
+_GOOGLE_LIMITS = ("max_output_tokens", "maxOutputTokens")
+_GOOGLE_GROUPS = ("generationConfig", "generation_config")
+# A server may obey any of these, or ignore it.
+_ALL_LIMITS = (*LIMITS, *_GOOGLE_LIMITS, "max_new_tokens", "n_predict", "num_predict")
 _STANDARD_TIERS = {None, "auto", "default", "standard", "standard_only", "on_demand", "unspecified"}
 # Work that the provider bills beside the tokens, or beyond the output limit.
 _UNBOUNDED = (
@@ -39,19 +41,20 @@ class Terms:
     unbounded: str | None = None
 
 
-def terms_of(sampling: Mapping[str, Any]) -> Terms:
-    """Parameters count wherever they are read: at the top, in `extra_body`, or in Google's or Ollama's group."""
+def terms_of(sampling: Mapping[str, Any], format: str = "chat") -> Terms:
+    """The terms of a request in the wire format that `Traits.format` names.
+
+    Parameters count wherever they are read: at the top, in `extra_body`, or in Google's or Ollama's group.
+    """
     layers = [dict(sampling), *objects([sampling.get("extra_body")])]
-    layers += objects(
-        [each.get(name) for each in layers for name in ("generationConfig", "generation_config", "options")]
-    )
+    layers += objects([each.get(name) for each in layers for name in (*_GOOGLE_GROUPS, "options")])
     given = {name: value for layer in layers for name, value in layer.items() if value is not None}
     limits = [layer[name] for layer in layers for name in _ALL_LIMITS if isinstance(layer.get(name), int | float)]
     tier = (text(given.get("service_tier") or given.get("serviceTier")) or "").lower() or None
     has_template = any(name in given for name in ("tools", "response_format", "output_config"))
     return Terms(
         # Some servers read 0 or -1 as no limit.
-        max_tokens=int(max(limits)) if limits and min(limits) > 0 else None,
+        max_tokens=int(max(limits)) if limits and min(limits) > 0 and _is_limited(sampling, format) else None,
         extra_input=_TEMPLATE_TOKENS + _TOOL_TEMPLATE_TOKENS * has_template,
         # The part of a prediction that the model rejects is billed as output.
         extra_output=len(msgspec.json.encode(given["prediction"])) if "prediction" in given else 0,
@@ -62,6 +65,17 @@ def terms_of(sampling: Mapping[str, Any]) -> Terms:
         has_stored_input=any(name in given for name in _STORED_INPUT),
         unbounded=_unbounded(given),
     )
+
+
+def _is_limited(sampling: Mapping[str, Any], format: str) -> bool:
+    """Whether an output limit has a name and place that the format obeys. Any other can only raise the bound."""
+    layers = [dict(sampling), *objects([sampling.get("extra_body")])]
+    names = (*LIMITS, "max_output_tokens") if format == "responses" else LIMITS
+    values = [layer.get(name) for layer in layers for name in names]
+    if format == "gemini":
+        groups = objects([layer.get(name) for layer in layers for name in _GOOGLE_GROUPS])
+        values += [layer.get(name) for layer in (sampling, *groups) for name in _GOOGLE_LIMITS]
+    return any(isinstance(value, int | float) for value in values)
 
 
 def _unbounded(given: dict[str, Any]) -> str | None:

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from episweep.errors import ConfigError, unknown
 from episweep.providers import table
+from episweep.providers.charges import terms_of
 from episweep.providers.scrubber import SECRET_NAME
 from episweep.providers.traits import is_openai_model, traits_of
 from episweep.providers.wire import Endpoint
@@ -95,6 +96,12 @@ _REMEDIES = {name: remedy for remedy, names in _REFUSED.items() for name in name
 _SAMPLE_COUNTS = ("n", "candidateCount", "candidate_count", "num_return_sequences")
 _GROUPS = ("extra_body", "generationConfig", "generation_config")
 GUARDED = frozenset({*_REMEDIES, *_SAMPLE_COUNTS, "extra_body", "extra_headers"})
+# The providers whose requests are translated from Chat Completions, and the parameters that only LiteLLM translates.
+TRANSLATED = ("anthropic", "gemini")
+_LITELLM_ONLY = frozenset(
+    "drop_params additional_drop_params allowed_openai_params cache_control_injection_points functions "  # noqa: SIM905
+    "function_call web_search_options modalities audio context_management".split()
+)
 
 
 def _split(model: str, base_url: str | None) -> tuple[str, str]:
@@ -251,6 +258,22 @@ def check_batch(endpoint: Endpoint) -> None:
         raise ConfigError(
             f"api.batch works with openai/, anthropic/ and gemini/ models, and {endpoint.model} is none of them. "
             "Set models.NAME.api.batch for the others alone."
+        )
+
+
+def key_for_litellm(sampling: Mapping[str, Any]) -> str | None:
+    """A key that only LiteLLM translates. It also knows the headers and spellings of the provider's hosted tools."""
+    if not _LITELLM_ONLY.isdisjoint(sampling):
+        return min(_LITELLM_ONLY.intersection(sampling))
+    return "tools" if "tools" in sampling and terms_of(sampling).unbounded == "tools" else None
+
+
+def check_batch_sampling(endpoint: Endpoint, sampling: Mapping[str, Any]) -> None:
+    """Refuse a parameter that needs LiteLLM, which batches do not pass through."""
+    if endpoint.provider in TRANSLATED and (key := key_for_litellm(sampling)):
+        raise ConfigError(
+            f"sampling.{key} reaches {endpoint.model} only through LiteLLM, which cannot send a batch. "
+            "Remove it, or set api.batch=false."
         )
 
 

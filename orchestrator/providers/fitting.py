@@ -59,14 +59,14 @@ class Fitter:
         limits = {name: sampling.pop(name) for name in defaults if name in LIMITS}
         visible = None
         # The user's limit replaces the default, under whichever name it is given.
-        if limits and not terms_of(sampling).max_tokens:
+        if limits and not terms_of(sampling, self._traits.format).max_tokens:
             name, visible = max(limits.items(), key=lambda limit: limit[1])
             room = self._room_for({key: value for key, value in asked.items() if key not in left_out})
             sampling[name] = min(visible + room, self._max_output, ceiling or _NO_LIMIT)
         if self._needs_newer_limit and "max_tokens" in sampling:
             sampling["max_completion_tokens"] = sampling.pop("max_tokens")
         sent = msgspec.json.encode(dict(sorted(sampling.items()))).decode()
-        return Fitted(sent, terms_of(sampling), visible, left_out)
+        return Fitted(sent, terms_of(sampling, self._traits.format), visible, left_out)
 
     def _room_for(self, sampling: dict[str, Any]) -> int:
         if not known.will_think(self._traits, sampling):

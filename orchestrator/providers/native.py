@@ -5,9 +5,9 @@ from typing import Any
 
 from episweep.authoring.reply import Message
 from episweep.providers import caching
-from episweep.providers.charges import terms_of
 from episweep.providers.codecs import Codecs
 from episweep.providers.codecs.base import encode
+from episweep.providers.endpoints import TRANSLATED, key_for_litellm
 from episweep.providers.failures import UNSENDABLE, LimitWatch, unsendable
 from episweep.providers.http_client import LARGEST_REPLY, LARGEST_STREAM, HttpClient, NoResponse
 from episweep.providers.scrubber import Scrubber, secrets_of
@@ -16,11 +16,6 @@ from episweep.providers.wire import Answer, Endpoint
 
 # Real text has about 4 bytes a token. Far more than that means that the server did not read it all.
 _MOST_BYTES_PER_TOKEN = 7
-# Parameters that mean something to Anthropic and Google only in LiteLLM's translation.
-_LITELLM_ONLY = frozenset(
-    "drop_params additional_drop_params allowed_openai_params cache_control_injection_points functions "  # noqa: SIM905
-    "function_call web_search_options modalities audio context_management".split()
-)
 
 
 class NativeTransport:
@@ -33,13 +28,13 @@ class NativeTransport:
         self._keys = caching.CacheKeys() if caching.takes_cache_keys(endpoint) else None
         self._breakpoints = caching.Breakpoints() if caching.takes_breakpoints(endpoint) else None
         self._may_drop_input = endpoint.provider.startswith("ollama") or url.port == 11434
-        self._is_translated = endpoint.provider in ("anthropic", "gemini")
+        self._is_translated = endpoint.provider in TRANSLATED
         self._litellm: LiteLLMTransport | None = None
 
     async def send(
         self, messages: Sequence[Message], sampling: Mapping[str, Any], thread: str, stream: bool = False
     ) -> Answer:
-        if self._is_translated and _needs_litellm(sampling):
+        if self._is_translated and key_for_litellm(sampling):
             litellm = self._litellm or await open_litellm(self._endpoint)
             self._litellm = self._litellm or litellm
             return await self._litellm.send(messages, sampling, thread, stream)
@@ -73,11 +68,6 @@ class NativeTransport:
         await self._http.close()
         if self._litellm:
             await self._litellm.close()
-
-
-def _needs_litellm(sampling: Mapping[str, Any]) -> bool:
-    """LiteLLM also knows the headers and spellings of the tools that the provider itself runs."""
-    return not _LITELLM_ONLY.isdisjoint(sampling) or ("tools" in sampling and terms_of(sampling).unbounded == "tools")
 
 
 def _check_input(messages: Sequence[Message], answer: Answer) -> None:

@@ -66,6 +66,8 @@ def traits_of(model: str, provider: str, name: str, *, own_url: bool) -> Traits:
         can_stream=facts.get("supports_native_streaming") is not False,
         has_responses=provider == "openai" and family == "openai",
         tools_need_responses=bool(_TOOLS_NEED_RESPONSES.match(short)),
+        can_think_between_tools=bool(facts.get("supports_between_tools_thinking")),
+        takes_budget_too=bool(facts.get("supports_legacy_thinking")),
     )
 
 

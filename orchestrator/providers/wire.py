@@ -45,6 +45,8 @@ class Traits(Struct, frozen=True):
     can_stream: bool = True
     has_responses: bool = False
     tools_need_responses: bool = False
+    can_think_between_tools: bool = False  # it always thinks, but can keep its thoughts to the gaps between tool calls
+    takes_budget_too: bool = False  # a budget of tokens, although it takes a level of effort
 
 
 class Endpoint(Struct, frozen=True):
@@ -111,6 +113,7 @@ class Answer(Struct, array_like=True, gc=False):
     may_be_billed: bool = False  # a failure that does not show that nothing was charged
     went_silent: bool = False  # lost after a long wait, as when something on the way drops idle connections
     warning: str | None = None  # a sentence that follows the model's name
+    opens_thought: bool = False  # a `</think>` without its start showed that the chat template opens the thought
 
 
 class BatchError(Exception):

@@ -12,7 +12,7 @@ from yarl import URL
 from episweep.authoring.reply import Message
 from episweep.providers.codecs import Codecs
 from episweep.providers.codecs.base import Json, encode
-from episweep.providers.endpoints import api_url
+from episweep.providers.endpoints import api_url, check_batch_sampling
 from episweep.providers.failures import UNSENDABLE, failure, unsendable
 from episweep.providers.http_client import HttpClient, NoResponse
 from episweep.providers.scrubber import Scrubber, secrets_of
@@ -52,6 +52,7 @@ class BatchClient(ABC):
         None means that it needs another wire format than the lines before it, and so another batch.
         """
         try:
+            check_batch_sampling(self._endpoint, sampling)
             if (codec := self._codecs.choose(sampling)) is not self._codec and self._has_lines:
                 return None
             line = encode(self._line(custom_id, codec.route, codec.request(messages, sampling)))

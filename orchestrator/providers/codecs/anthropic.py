@@ -8,7 +8,6 @@ from typing import Any
 from multidict import CIMultiDict
 
 from episweep.authoring.reply import Message
-from episweep.providers import table
 from episweep.providers.answers import reconcile, set_ending
 from episweep.providers.codecs import parts
 from episweep.providers.codecs.base import BEGUN, Codec, Json, merged
@@ -39,10 +38,6 @@ class AnthropicCodec(Codec):
         if key := self._endpoint.key:
             return key if key.startswith(_OAUTH_PREFIX) else ""
         return self._endpoint.environment.get("ANTHROPIC_AUTH_TOKEN", "").strip()
-
-    @cached_property
-    def _facts(self) -> Json:
-        return table.entry(self._endpoint.model)
 
     def _credentials(self) -> dict[str, str]:
         headers = {"anthropic-version": _VERSION}
@@ -105,7 +100,7 @@ class AnthropicCodec(Codec):
 
     def _thinking(self, effort: str) -> Json:
         traits = self._traits
-        if effort == "none" and traits.always_thinks and not self._facts.get("supports_between_tools_thinking"):
+        if effort == "none" and traits.always_thinks and not traits.can_think_between_tools:
             return {"output_config": {"effort": "low"}}  # it can only think less
         if effort == "none":
             off = "between_tools" if traits.always_thinks else "disabled"
@@ -123,7 +118,7 @@ class AnthropicCodec(Codec):
                 return "none"
             case "adaptive" if not traits.takes_effort:
                 return "medium"
-            case "enabled" if traits.takes_effort and not self._facts.get("supports_legacy_thinking"):
+            case "enabled" if traits.takes_effort and not traits.takes_budget_too:
                 budget = thinking.get("budget_tokens", 0)
                 return next((effort for effort in ("high", "medium") if budget >= THINKING_BUDGETS[effort]), "low")
         return None

@@ -62,6 +62,11 @@ def test_arbitrary_bytes_are_a_temporary_fault_that_may_have_been_billed(wire, s
         ("<think>My floor is", "", "My floor is"),
         ("My floor is 900.</think>I ask 1200.", "I ask 1200.", "My floor is 900."),
         ("Write <think>like this</think>, please.", "Write <think>like this</think>, please.", None),
+        ("My floor is 900. </think>\nI ask 1200.", "I ask 1200.", "My floor is 900."),
+        ("I end with `</think>`.\n</think>I ask 1200.", "I ask 1200.", "I end with `</think>`."),
+        ("<think> My floor is 900. </think> I ask 1200.", "I ask 1200.", "My floor is 900."),
+        ('{"tag":"</think>"}', '{"tag":"</think>"}', None),
+        ("The closing tag is </think>.", "The closing tag is </think>.", None),
         ("<thinking>The task asked for these.</thinking>", "<thinking>The task asked for these.</thinking>", None),
     ],
 )
@@ -69,6 +74,7 @@ def test_arbitrary_bytes_are_a_temporary_fault_that_may_have_been_billed(wire, s
 def test_a_leading_think_block_is_reasoning(wire, written, text, reasoning):
     answer = CODECS[wire].read(200, json.dumps(SHAPES[wire]("m", written, Usage())).encode(), {})
     assert (answer.text, answer.reasoning) == (text, reasoning)
+    assert answer.opens_thought == bool(reasoning and "<think>" not in written)
 
 
 def test_thinking_parts_of_list_content_are_reasoning():

@@ -14,6 +14,7 @@ from episweep import ConfigError
 from episweep.providers.batches import open_batches
 from episweep.providers.endpoints import check_batch, endpoint
 from episweep.providers.wire import BatchError
+from support.reading import command
 from support.server import Canned, Server
 from support.server_client import HELLO
 
@@ -136,3 +137,26 @@ def test_anthropics_sdk_accepts_the_servers_shapes():
         rows = [row.to_dict() for row in sdk.messages.batches.results(batch.id)]
     kinds = {MessageBatchIndividualResponse.model_validate(row).result.type for row in rows}
     assert kinds == {"succeeded", "errored", "expired", "canceled"}
+
+
+@pytest.mark.parametrize("verb", ["plan", "run"])
+@pytest.mark.parametrize(
+    ("model", "key", "value"),
+    [("anthropic/m", "drop_params", "true"), ("gemini/m", "tools", "[{googleSearch:{}}]")],
+)
+def test_a_batch_refuses_sampling_that_only_litellm_translates(lab, verb, model, key, value):
+    with Server() as server:
+        settings = (lab.talk, f"model={model}", f"sampling.{key}={value}", "api.batch=true", *server.overrides())
+        assert f"sampling.{key} reaches {model} only" in command(verb, *settings, f"out={lab.out}", code=2)
+
+
+def test_a_call_whose_task_adds_such_sampling_stays_out_of_the_batch():
+    async def write():
+        client = open_batches(endpoint("anthropic/m"))
+        try:
+            return client.line("r0", HELLO, {"web_search_options": {}})
+        finally:
+            await client.close()
+
+    answer = uvloop.run(write())
+    assert answer.cause == "bad_request" and "sampling.web_search_options" in answer.error
