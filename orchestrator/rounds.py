@@ -18,7 +18,7 @@ from episweep.errors import ConfigError, unknown
 from episweep.limits.precision import MINIMUM, Look, Scores, decide
 from episweep.results.tables import connect
 from episweep.runner import Runner, Summary
-from episweep.storage import seeds
+from episweep.storage import ids, seeds
 from episweep.storage.folder import is_run
 from episweep.storage.plan import Cell
 from episweep.storage.seeds import Seeds
@@ -28,10 +28,10 @@ from episweep.terminal import say
 
 # This many scored episodes without the metric mean that it is misspelt.
 _PROBE = 10
-_BY_SEED = """
+_BY_SEED = f"""
     SELECT cell, seed, count(value) AS counts, coalesce(sum(value), 0) AS totals, coalesce(min(value), 0) AS lows,
         coalesce(max(value), 0) AS highs, coalesce(bool_and(value IN (0, 1)), true) AS "binary"
-    FROM (SELECT regexp_replace(episode_id, '-[0-9]+$', '') AS stem, seed, status, {} AS value FROM episodes)
+    FROM (SELECT {ids.stem_sql()} AS stem, seed, status, {{}} AS value FROM episodes)
     JOIN stems USING (stem) WHERE status = 'ok' GROUP BY ALL ORDER BY cell, seed
 """
 

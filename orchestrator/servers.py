@@ -14,15 +14,16 @@ from episweep.engine.prepare import UNFINISHED
 from episweep.engine.routes import Routes
 from episweep.errors import ConfigError
 from episweep.results.tables import connect
-from episweep.storage.plan import SETUP_LENGTH, Cell
+from episweep.storage import ids
+from episweep.storage.plan import Cell
 from episweep.sweep.project import Project
 
-_ANSWERED = f"SELECT DISTINCT model, left(episode_id, {SETUP_LENGTH}), base_url FROM calls WHERE status = 'ok'"
+_ANSWERED = f"SELECT DISTINCT model, {ids.setup_sql()}, base_url FROM calls WHERE status = 'ok'"
 _REMEDY = "To compare servers, use a new `out`, or give each its own name under `models`."
 
 
 def check(project: Project, folder: Path, cells: Sequence[Cell]) -> None:
-    """`cells` must have been adopted, so that their models have this command's `api` settings."""
+    """`cells` must have been added to the project, so that their models have this command's `api` settings."""
     if not (moved := _moved(project, cells)):
         return
     answered: dict[tuple[str, str], set[str | None]] = defaultdict(set)

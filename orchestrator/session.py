@@ -146,7 +146,7 @@ class Session:
                     raise ConfigError(f"The task '{cell.task}' has no cases. Leave out the trial's case_id.")
                 raise unknown("case", str(trial.case_id), map(str, cases))
             picks[cell.id][cases[trial.case_id]].append(seed := seeds_of([trial.seed])[0][0])
-            ids.append(f"{cell.stem(cases[trial.case_id])}-{seed}")
+            ids.append(cell.episode_id(cases[trial.case_id], seed))
         cells = list({cell.id: cell for cell, _ in made.values()}.values())
         for cell in cells:
             cell.picks = {case: seeds.of(chosen) for case, chosen in picks[cell.id].items()}

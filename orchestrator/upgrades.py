@@ -22,6 +22,7 @@ from episweep.engine.routes import Routes
 from episweep.errors import ConfigError
 from episweep.runner import Summary
 from episweep.storage import seeds
+from episweep.storage.ids import episode_id, split
 from episweep.storage.plan import SUPERSEDED, Cell
 from episweep.sweep.cells import CellMaker
 from episweep.sweep.project import Project
@@ -161,7 +162,7 @@ class Upgrade:
         stems = {
             cell.stem(case): pairs[cell.id].stem(case) for cell in cells if cell.id in pairs for case in cell.picks
         }
-        return [f"{stems.get(stem, stem)}-{seed}" for stem, _, seed in (id.rpartition("-") for id in ids)]
+        return [episode_id(stems.get(stem, stem), seed) for stem, seed in map(split, ids)]
 
     def note_rescoring(self, scored: int, left: int) -> None:
         """`task_version` cannot change, so the run must say by other means which rules gave its scores."""
@@ -303,7 +304,7 @@ def _ended_before(cells: Sequence[Cell], pairs: dict[str, Cell], history: Histor
             stem, older = cell.stem(case), pairs[cell.id].stem(case)
             ended = seeds.union(*(history.states.get(older, {}).get(state, ()) for state in ("ok", "final")))
             ended = seeds.minus(seeds.both(chosen, ended), seeds.union(*history.states.get(stem, {}).values()))
-            moved |= {f"{stem}-{seed}": f"{older}-{seed}" for seed in seeds.each(ended)}
+            moved |= {episode_id(stem, seed): episode_id(older, seed) for seed in seeds.each(ended)}
             picks[case] = seeds.minus(chosen, ended)
         if picks := {case: chosen for case, chosen in picks.items() if chosen}:
             rest.append(msgspec.structs.replace(cell, picks=picks))

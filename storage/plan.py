@@ -5,10 +5,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from episweep.storage import files
+from episweep.storage import files, ids
 from episweep.storage.seeds import Seeds
 
-SETUP_LENGTH = 12
 SUPERSEDED = "The task has a new version."
 
 
@@ -31,8 +30,10 @@ class Cell(Struct):
     spare: Seeds = ()  # asked for, but not taken by a sweep that stops at a precision
 
     def stem(self, case: str) -> str:
-        """An episode's id is its stem, a hyphen and its seed. Without cases, the case's key is empty."""
-        return f"{self.setup}-{case}" if case else self.setup
+        return ids.stem(self.setup, case)
+
+    def episode_id(self, case: str, seed: int) -> str:
+        return ids.episode_id(self.stem(case), seed)
 
 
 class Launch(Struct):

@@ -35,7 +35,7 @@ _CELLS = """
 _MEMBERS = """
     SELECT e.* REPLACE (c.cell_id AS cell_id, c.model AS model, c.roles AS roles, c.params AS params)
     FROM ({episodes}) e
-    JOIN ({spans}) s ON s.stem = regexp_replace(e.episode_id, '-[0-9]+$', '') AND e.seed >= s.low AND e.seed < s.high
+    JOIN ({spans}) s ON s.stem = {stem} AND e.seed >= s.low AND e.seed < s.high
     JOIN ({cells}) c ON c.cell_id = s.cell_id
 """
 
@@ -130,7 +130,8 @@ class _Snapshot:
             queries[table] = " UNION ALL ".join(_widened(source, old, empty.schema) for source, old in sources)
         queries["cell_episodes"] = queries["episodes"]
         if len({cell.setup for cell in cells.values()}) < len(cells):
-            queries["cell_episodes"] = _MEMBERS.format(spans=self._spill(overview.spans(self._plan)), **queries)
+            spans = self._spill(overview.spans(self._plan))
+            queries["cell_episodes"] = _MEMBERS.format(spans=spans, stem=ids.stem_sql("e.episode_id"), **queries)
         superseded = _literal(SUPERSEDED)
         counted = _CELLS.format(cells=queries["cells"], members=queries["cell_episodes"], superseded=superseded)
         return queries | {"cells": f"SELECT * EXCLUDE (place) FROM ({counted})"}

@@ -10,6 +10,7 @@ import msgspec
 
 from episweep.providers.wire import FINAL, Answer
 from episweep.results.tables import connect
+from episweep.storage import ids
 from episweep.storage.records import Tally
 from episweep.storage.seeds import Seeds
 from episweep.worker.protocol import Recorded
@@ -26,16 +27,15 @@ _STATES = f"""
         SELECT episode_id, 'begun' FROM (SELECT episode_id FROM calls UNION SELECT episode_id FROM steps)
         ANTI JOIN episodes USING (episode_id)
     ), split AS (
-        SELECT state, split_part(episode_id, '-', -1) AS digits, digits::BIGINT AS seed,
-            left(episode_id, -length(digits) - 1) AS stem
+        SELECT state, {ids.seed_sql()} AS seed, {ids.stem_sql()} AS stem
         FROM known
     )
     SELECT stem, state, min(seed) AS low, max(seed) + 1
     FROM (SELECT *, seed - row_number() OVER (PARTITION BY stem, state ORDER BY seed) AS island FROM split)
     GROUP BY stem, state, island ORDER BY low
 """
-_LEDGER = """
-    SELECT left(episode_id, 12) AS setup, model, served_model,
+_LEDGER = f"""
+    SELECT {ids.setup_sql()} AS setup, model, served_model,
         coalesce(sum(cost_usd), 0) AS cost_usd,
         coalesce(sum(reserved_usd) FILTER (cost_usd IS NULL), 0) AS held_usd,
         count(*) FILTER (cost_usd IS NULL AND status != 'lost') AS unpriced,

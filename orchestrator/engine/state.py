@@ -72,7 +72,7 @@ class Job:
 
     @property
     def id(self) -> str:
-        return f"{self.track.cell.stem(self.case)}-{self.seed}"
+        return self.track.cell.episode_id(self.case, self.seed)
 
 
 @dataclass(eq=False, slots=True)

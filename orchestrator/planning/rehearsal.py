@@ -104,7 +104,7 @@ class _RehearsalHost:
         samples = []
         for seed, case in islice(zip(cycle(seeds.each(cell.seeds or ((0, 1),))), cycle(spread or [None])), _EPISODES):
             self._uses, self._sample = {}, Sample(seed, case.id if case else None, [])
-            await self._task.play(params, Episode(f"{cell.setup}-{seed}", seed, case, inputs, cell.roles, self))
+            await self._task.play(params, Episode(cell.episode_id("", seed), seed, case, inputs, cell.roles, self))
             self._sample.uses += self._uses.values()
             samples.append(self._sample)
         return samples

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from episweep.engine.history import IS_FINAL
 from episweep.results.tables import connect
+from episweep.storage import ids
 
 _MOST_IN_ALL = 30_000
 _LEAST_FOR_EACH = 20
@@ -14,11 +15,11 @@ _LEAST_FOR_EACH = 20
 # those that ran their course, from below the first seed that is unfinished if there are any, and lowest seeds first.
 _USES = f"""
     WITH unfinished AS (
-        SELECT left(episode_id, 12) AS setup, min(split_part(episode_id, '-', -1)::BIGINT) AS from_seed
+        SELECT {ids.setup_sql()} AS setup, min({ids.seed_sql()}) AS from_seed
         FROM (SELECT DISTINCT episode_id FROM calls) ANTI JOIN episodes USING (episode_id) GROUP BY ALL
     ), ended AS (
         SELECT *, coalesce(seed < from_seed, true) AS is_early FROM (
-            SELECT episode_id, left(episode_id, 12) AS setup, seed, case_id,
+            SELECT episode_id, {ids.setup_sql()} AS setup, seed, case_id,
                 epoch(ended_at) - epoch(started_at) AS seconds
             FROM episodes WHERE status = 'ok' OR {IS_FINAL}
         ) LEFT JOIN unfinished USING (setup)

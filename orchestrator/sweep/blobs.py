@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from episweep.errors import ConfigError
-from episweep.storage import files
-from episweep.storage.plan import SETUP_LENGTH
+from episweep.storage import files, ids
 
 # The digests of a folder's files by relative path; a single file has the empty path.
 Listing = dict[str, str]
@@ -18,9 +17,9 @@ _MAX_FILES = 10_000
 _MAX_BYTES = 8 << 30
 
 
-def fingerprint(value: Any, length: int = SETUP_LENGTH) -> str:
+def fingerprint(value: Any, length: int = ids.LENGTH) -> str:
     """A hash of JSON-like data that ignores the order of keys. Stored ids depend on it, so it can never change."""
-    return hashlib.sha256(json.dumps(canonical(value), sort_keys=True).encode()).hexdigest()[:length]
+    return ids.digest(json.dumps(canonical(value), sort_keys=True).encode(), length)
 
 
 def canonical(value: Any) -> Any:

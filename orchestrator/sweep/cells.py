@@ -13,7 +13,8 @@ from msgspec import Struct, field
 
 from episweep.authoring.task import Setup, Task
 from episweep.errors import ConfigError
-from episweep.storage.plan import SETUP_LENGTH, Cell, Plan
+from episweep.storage.ids import setup_from
+from episweep.storage.plan import Cell, Plan
 from episweep.sweep import typed
 from episweep.sweep.blobs import Blobs, Listing, canonical, fingerprint
 from episweep.sweep.cases import read_cases
@@ -130,7 +131,7 @@ class CellMaker:
             self._setups[task.name] = {_identity(task, each, spec_of(each)): each.setup for each in stored}
         known, identity = self._setups[task.name], _identity(task, cell, spec)
         if identity not in known:
-            setup = identity[:SETUP_LENGTH]
+            setup = setup_from(identity)
             # An id can be taken when a default has changed: the same omission then stands for another value.
             while setup in self._taken:
                 setup = fingerprint([setup, identity])
@@ -244,7 +245,7 @@ def _changed_defaults(task: Task[Any], cell: Cell, spec: CellSpec) -> dict[str, 
         for names in combinations(suspects, count):
             changed = {name: usual[name] for name in names}
             guess = msgspec.structs.replace(spec, content=spec.content | changed)
-            if _identity(task, cell, guess).startswith(cell.setup):
+            if setup_from(_identity(task, cell, guess)) == cell.setup:
                 return changed
     return {}
 

@@ -1,0 +1,47 @@
+"""This module builds and parses the ids of episodes, in Python and in SQL.
+
+An episode's id is `SETUP-SEED`, or `SETUP-CASE-SEED` if its task has cases. The setup is a hash of the settings that
+can change a result, and the case's key is a hash of the case. All that comes before the seed is the id's stem.
+Runs store these ids, so none of this can change.
+"""
+
+from hashlib import sha256
+
+# Hex digits in a setup, a case's key and a cell's id.
+LENGTH = 12
+
+
+def digest(content: bytes, length: int = LENGTH) -> str:
+    return sha256(content).hexdigest()[:length]
+
+
+def setup_from(identity: str) -> str:
+    """Shorten a longer digest of a cell's settings to its setup."""
+    return identity[:LENGTH]
+
+
+def stem(setup: str, case: str) -> str:
+    """Give the stem for a case's key, which is empty if the task has no cases."""
+    return f"{setup}-{case}" if case else setup
+
+
+def episode_id(stem: str, seed: int) -> str:
+    return f"{stem}-{seed}"
+
+
+def split(episode_id: str) -> tuple[str, int]:
+    """Give the stem and the seed."""
+    stem, _, seed = episode_id.rpartition("-")
+    return stem, int(seed)
+
+
+def setup_sql(column: str = "episode_id") -> str:
+    return f"left({column}, {LENGTH})"
+
+
+def stem_sql(column: str = "episode_id") -> str:
+    return f"left({column}, -length(split_part({column}, '-', -1)) - 1)"
+
+
+def seed_sql(column: str = "episode_id") -> str:
+    return f"split_part({column}, '-', -1)::BIGINT"
