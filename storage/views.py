@@ -11,7 +11,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from episweep.storage import files, overview, parquet
+from episweep.storage import files, ids, overview, parquet
 from episweep.storage.compact import LEDGERS
 from episweep.storage.files import StoreError
 from episweep.storage.fold import Rows, stored_schemas
@@ -112,8 +112,8 @@ class _Snapshot:
             rows = Rows()
             for episode in sorted(groups):
                 rows.add(episode, groups.pop(episode), self._abandoned)
-            for table, ids in rows.replaced.items():
-                replaced[table] |= ids
+            for table, episodes in rows.replaced.items():
+                replaced[table] |= episodes
             for table, part in rows.tables(cells, fields).items():
                 if part.num_rows or table not in self._stored:
                     recent[table].append((self._spill(part), part.schema))
