@@ -28,6 +28,7 @@ lint: $(VENV)/.test $(VENV)/.lint build/view/episweep
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p episweep
+	PYTHONPATH=build/view:tests $(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.test build/peers/.ready
 	$(BIN)/python benchmarks/speed.py $(ARGS)
@@ -56,7 +57,7 @@ $(VENV)/.%: pyproject.toml | $(BIN)/uv
 	$(call install,".[$*]")
 	@touch $@
 
-# Type checkers do not follow the folder mapping in pyproject.toml, so lay the package out as it is imported.
+# Linters do not follow the folder mapping in pyproject.toml, so lay the package out as it is imported.
 .PHONY: build/view/episweep
 build/view/episweep:
 	@rm -rf $@ && mkdir -p $@

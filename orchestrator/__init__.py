@@ -6,6 +6,8 @@ The names in `__all__` are the public Python interface. Every submodule is priva
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from episweep.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from episweep.authoring.episode import Agent, Episode
     from episweep.authoring.reply import Reply, Usage
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from episweep.session import Played, Session, Trial, resume, run
     from episweep.sweep.cases import read_cases
 
-__version__ = "0.1.0"
 __all__ = [
     "Agent",
     "Case",

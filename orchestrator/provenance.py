@@ -8,9 +8,9 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-from episweep import __version__
 from episweep.storage.plan import Launch
 from episweep.sweep.sources import TaskSource
+from episweep.version import __version__
 
 _PACKAGES = ("aiohttp", "duckdb", "hydra-core", "litellm", "pyarrow", "ray", "torch", "transformers")
 

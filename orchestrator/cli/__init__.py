@@ -11,9 +11,10 @@ from typing import Any
 
 import click
 
-from episweep import __version__, catalog, terminal
+from episweep import catalog, terminal
 from episweep.errors import ConfigError, Stopped
 from episweep.terminal import say
+from episweep.version import __version__
 
 COMMANDS = {
     "run": ("episweep.cli.play:run", "Run a sweep, or whatever is missing of it."),

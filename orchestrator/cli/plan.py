@@ -10,7 +10,7 @@ import click
 
 from episweep import terminal
 from episweep.planning.evidence import OWN
-from episweep.planning.preview import preview
+from episweep.preview import preview
 from episweep.reports.grid import grid, terminal_width
 from episweep.terminal import inert, money
 

@@ -7,8 +7,8 @@ import msgspec
 
 from episweep.engine.routes import Route
 from episweep.errors import ConfigError
-from episweep.planning.rehearsal import models_without_limit
 from episweep.providers import endpoints, traits
+from episweep.rehearsal import models_without_limit
 from episweep.storage.plan import Cell
 from episweep.sweep.project import Project
 

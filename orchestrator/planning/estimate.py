@@ -8,14 +8,14 @@ from math import ceil, inf
 from statistics import fmean
 
 from episweep.engine.routes import Pool, Route
+from episweep.episode_usage import EpisodeUsage, RoleUsage
 from episweep.limits.quota import UNITS
 from episweep.planning.evidence import OWN, Evidence
 from episweep.planning.ranges import Measured, Range, bracket, exactly, extrapolate
-from episweep.planning.rehearsal import cap_of
-from episweep.planning.samples import Sample, Use
 from episweep.providers import endpoints
 from episweep.providers.charges import Terms, terms_of
 from episweep.providers.wire import Answer
+from episweep.rehearsal import cap_of
 from episweep.storage.plan import Cell
 from episweep.sweep.cells import Cases
 from episweep.sweep.schema import Engine
@@ -104,7 +104,7 @@ def _measured(work: Work, values: list[float]) -> Measured:
     )
 
 
-def _load(work: Work, sample: Sample) -> Load:
+def _load(work: Work, sample: EpisodeUsage) -> Load:
     """What the sample would take if this cell's models played it."""
     load: Load = defaultdict(float, {"seconds": sample.seconds, "cpu": _CPU_FOR_AN_EPISODE})
     for use in sample.uses:
@@ -130,7 +130,7 @@ def _load(work: Work, sample: Sample) -> Load:
     return load
 
 
-def _cost(route: Route, use: Use, terms: Terms) -> float | None:
+def _cost(route: Route, use: RoleUsage, terms: Terms) -> float | None:
     """Priced afresh, because the price may have been unknown or different then. Rates go by the size of one call."""
     if not route.price or use.input is None or use.output is None:
         return None

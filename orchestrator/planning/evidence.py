@@ -6,8 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from episweep.planning.rehearsal import REPLY_TOKENS, cap_of, latency_of, rehearse, thinks
-from episweep.planning.samples import Sample, Use, earlier
+from episweep.episode_usage import EpisodeUsage, RoleUsage
+from episweep.planning.samples import earlier
+from episweep.rehearsal import REPLY_TOKENS, cap_of, latency_of, rehearse, thinks
 from episweep.storage.plan import Cell, Plan
 from episweep.sweep.cells import spec_of
 from episweep.sweep.project import Project
@@ -31,7 +32,7 @@ class Evidence:
     """`groups` of episodes stand in for a cell's. Unless they are its own, factors `below` and `above` widen them."""
 
     basis: str
-    groups: Sequence[Sequence[Sample]]
+    groups: Sequence[Sequence[EpisodeUsage]]
     below: float = 1.0
     above: float = 1.0
 
@@ -40,10 +41,10 @@ class Evidence:
 class _Known:
     """What one task has shown."""
 
-    real_by_settings: dict[str, list[list[Sample]]] = field(default_factory=lambda: defaultdict(list))
-    by_settings: dict[str, list[list[Sample]]] = field(default_factory=lambda: defaultdict(list))
-    real: list[list[Sample]] = field(default_factory=list)
-    rehearsed: list[list[Sample]] = field(default_factory=list)
+    real_by_settings: dict[str, list[list[EpisodeUsage]]] = field(default_factory=lambda: defaultdict(list))
+    by_settings: dict[str, list[list[EpisodeUsage]]] = field(default_factory=lambda: defaultdict(list))
+    real: list[list[EpisodeUsage]] = field(default_factory=list)
+    rehearsed: list[list[EpisodeUsage]] = field(default_factory=list)
     is_rehearsable: bool = True
 
 
@@ -52,7 +53,7 @@ class EvidenceFinder:
 
     def __init__(self, project: Project, runs: Mapping[Path, Plan]) -> None:
         self._project = project
-        self._own: dict[str, list[Sample]] = {}
+        self._own: dict[str, list[EpisodeUsage]] = {}
         self._known: dict[str, _Known] = defaultdict(_Known)
         self._made: dict[Hashable, Evidence] = {}
         self._cpu_left = _CPU_FOR_REHEARSALS
@@ -103,19 +104,19 @@ class EvidenceFinder:
         return Evidence("guess", [[_guess(cell, 2, 150, REPLY_TOKENS[0])], [_guess(cell, 50, 4000, REPLY_TOKENS[1])]])
 
 
-def _some(groups: Sequence[list[Sample]]) -> list[list[Sample]]:
+def _some(groups: Sequence[list[EpisodeUsage]]) -> list[list[EpisodeUsage]]:
     """The lightest, the heaviest and a few between."""
     ranked = sorted(groups, key=lambda group: sum(use.input or 0 for each in group for use in each.uses) / len(group))
     return ranked[:: len(ranked) // _MOST_STAND_INS + 1] + ranked[-1:]
 
 
-def _guess(cell: Cell, calls: int, input_tokens: int, output_tokens: int) -> Sample:
+def _guess(cell: Cell, calls: int, input_tokens: int, output_tokens: int) -> EpisodeUsage:
     roles = ["", *cell.roles] if spec_of(cell).has_model else list(cell.roles)
     each, uses = max(1, calls // len(roles)), []
     for role in roles:
         output = min(output_tokens, cap_of(cell.sampling[cell.roles.get(role, cell.model)]) or output_tokens)
-        uses.append(Use(role, each, each * input_tokens, each * output, each * latency_of(output)))
-    return Sample(0, None, uses, sum(use.latency for use in uses), each * len(roles))
+        uses.append(RoleUsage(role, each, each * input_tokens, each * output, each * latency_of(output)))
+    return EpisodeUsage(0, None, uses, sum(use.latency for use in uses), each * len(roles))
 
 
 def _settings(cell: Cell) -> str:

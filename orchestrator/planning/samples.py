@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 from episweep.engine.history import IS_FINAL
+from episweep.episode_usage import EpisodeUsage, RoleUsage
 from episweep.results.tables import connect
 from episweep.storage import ids
 
@@ -42,40 +42,14 @@ _USES = f"""
 """
 
 
-@dataclass
-class Use:
-    """The calls of one role in one episode, summed. Tokens are None if the provider reported none."""
-
-    role: str
-    calls: int = 0
-    input: float | None = 0.0
-    output: float | None = 0.0
-    latency: float = 0.0
-    cache_read: float = 0.0
-    cache_write: float = 0.0
-    reasoning: float = 0.0
-    cost_usd: float | None = None
-
-
-@dataclass
-class Sample:
-    """One episode. It takes `seconds` if no call waits for quota, and at most `depth` calls one after another."""
-
-    seed: int
-    case: str | None
-    uses: list[Use]
-    seconds: float = 0.0
-    depth: int = 0
-
-
-def earlier(folder: Path, setups: list[str]) -> dict[str, list[Sample]]:
+def earlier(folder: Path, setups: list[str]) -> dict[str, list[EpisodeUsage]]:
     """Ended episodes of a run, by set-up. Very many are no better than many, so the number is capped."""
     with closing(connect(folder)) as db:
         most = max(_LEAST_FOR_EACH, _MOST_IN_ALL // len(setups))
         rows = db.execute(_USES, {"setups": setups, "most": most}).fetchall()
-    found: dict[str, dict[str, Sample]] = defaultdict(dict)
+    found: dict[str, dict[str, EpisodeUsage]] = defaultdict(dict)
     for id, setup, seed, case, seconds, has_steps, *sums in rows:
-        sample, use = found[setup].setdefault(id, Sample(seed, case, [])), Use(*sums)
+        sample, use = found[setup].setdefault(id, EpisodeUsage(seed, case, [])), RoleUsage(*sums)
         sample.uses += [use] if use.calls else []
         sample.depth += use.calls
         # Its time on the clock includes waits for quota, and its latencies count parallel calls in full.

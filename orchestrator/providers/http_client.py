@@ -12,8 +12,8 @@ import aiohttp
 import certifi
 from yarl import URL
 
-from episweep import __version__
 from episweep.providers.wire import Answer
+from episweep.version import __version__
 
 LARGEST_REPLY = 32 * 2**20
 # A stream wraps every token in a few hundred bytes.

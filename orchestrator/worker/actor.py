@@ -5,14 +5,13 @@ import gc
 import hashlib
 import os
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import msgspec
 
-import episweep
-import episweep.storage
-import episweep.tasks
 from episweep.errors import ConfigError
+from episweep.version import __version__
 from episweep.worker.protocol import Orders, Outfit
 from episweep.worker.worker import Worker
 
@@ -25,13 +24,13 @@ _decode = msgspec.msgpack.Decoder(Orders).decode
 def build() -> str:
     """The version, and a hash of the code: a checkout changes without its version."""
     code = hashlib.sha256()
-    for package in (episweep, episweep.storage, episweep.tasks):
-        root = Path(package.__file__ or "").parent
+    for package in ("episweep", "episweep.storage", "episweep.tasks"):
+        root = Path(import_module(package).__file__ or "").parent
         for path in sorted(root.rglob("*.py")):
             # An installed package holds the other two, and a checkout has them beside it.
-            if package is not episweep or path.relative_to(root).parts[0] not in ("storage", "tasks", "conf"):
+            if package != "episweep" or path.relative_to(root).parts[0] not in ("storage", "tasks", "conf"):
                 code.update(path.read_bytes())
-    return f"{episweep.__version__} ({code.hexdigest()[:8]})"
+    return f"{__version__} ({code.hexdigest()[:8]})"
 
 
 class Actor:

@@ -105,6 +105,26 @@ class Letters(Common):
     words: Path | None = None
 
 
+# Each task's parameters, for the report. It cannot ask the tasks, because they import it.
+PARAMS: dict[str, type[Common]] = {
+    "highest_tower": Noisy,
+    "cognitive_effort": Heights,
+    "plan_and_execute": Disturbed,
+    "equal_towers": Combined,
+    "falling_tower": Falling,
+    "anagram": Letters,
+    "measuring": Noisy,
+    "generate_configurations": Common,
+    "evaluate_configuration": Heights,
+    "pick_configuration": Heights,
+    "execution": Disturbed,
+    "build_tower": Tower,
+    "permutation": Letters,
+    "is_word": Letters,
+    "stepped": Combined,
+}
+
+
 def collapse_height(blocks: int, falling_height: int | None) -> int:
     return max(2, blocks // 2) if falling_height is None else falling_height
 

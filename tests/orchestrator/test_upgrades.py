@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from episweep import ConfigError, Session, Trial, catalog
 from episweep.cli import main
-from episweep.planning.preview import preview
+from episweep.preview import preview
 from episweep.results.status import status
 from episweep.session import rescore
 from support.server import Server

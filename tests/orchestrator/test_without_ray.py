@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from episweep import ConfigError
-from episweep.planning.preview import preview
+from episweep.preview import preview
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 

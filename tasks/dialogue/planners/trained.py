@@ -70,6 +70,6 @@ def _load(params: Params) -> Batcher:
 
     if params.checkpoint:
         return Batcher(networks.load(params.checkpoint).choose)
-    from episweep.tasks.dialogue.training.progress import LivePolicy
+    from episweep.tasks.dialogue.planners.live import LivePolicy
 
     return Batcher(LivePolicy(Path(params.policy_folder)).choose)

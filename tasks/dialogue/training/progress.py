@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +13,15 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from episweep import ConfigError
-from episweep.tasks.dialogue.planners.checkpoint import Choice
-from episweep.tasks.dialogue.planners.networks import Network, Tensor, load
+from episweep.tasks.dialogue.planners.live import LIVE_WEIGHTS
+from episweep.tasks.dialogue.planners.networks import Network, Tensor
 
 Row = dict[str, Any]
-
-_CURRENT = "current.safetensors"
-
-
-class LivePolicy:
-    """A worker's copy of the planner in training. It loads once, and takes over the weights of each update."""
-
-    def __init__(self, folder: Path) -> None:
-        self._file, self._network, self._update = folder / _CURRENT, load(folder), None
-
-    def choose(self, histories: Sequence[Sequence[str]], seeds: Sequence[int | None]) -> list[Choice]:
-        with safe_open(self._file, "pt") as file:
-            if (update := file.metadata()["notes"]) != self._update:
-                self._network.set_weights({name: file.get_tensor(name) for name in self._network.weights()})
-                self._update = update
-        return self._network.choose(histories, seeds)
 
 
 def publish(network: Network, folder: Path, update: int) -> None:
     """Hand these weights to every `LivePolicy`. No episode may be in play meanwhile."""
-    write_tensors(folder / _CURRENT, network.weights(), update)
+    write_tensors(folder / LIVE_WEIGHTS, network.weights(), update)
 
 
 def finite(loss: float, setting: str) -> float:

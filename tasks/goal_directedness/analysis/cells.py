@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from episweep import Results
-from episweep.tasks.goal_directedness import TASKS, episodes
+from episweep.tasks.goal_directedness import TASKS
 from episweep.tasks.goal_directedness.conversation import ROLE
-from episweep.tasks.goal_directedness.params import collapse_height
+from episweep.tasks.goal_directedness.params import PARAMS, collapse_height
 
 Row = dict[str, Any]
 SIZES = ("blocks", "falling_height")
@@ -54,7 +54,7 @@ class Cell:
 
 @cache
 def defaults(task: str) -> dict[str, Any]:
-    return {parameter.name: parameter.default for parameter in fields(getattr(episodes, task).params_type)}
+    return {parameter.name: parameter.default for parameter in fields(PARAMS[task])}
 
 
 def _ended_episodes(results: Results) -> dict[str, list[Row]]:

@@ -99,7 +99,7 @@ def test_jobs_resources_and_versions_on_an_existing_cluster(lab, request, tmp_pa
         shutil.copytree(Path(episweep.__file__).parent, older)
         for part in ("conf", "storage", "tasks"):
             shutil.copytree(Path(episweep.__file__).parents[1] / part, older / part)
-        (older / "__init__.py").write_text((older / "__init__.py").read_text().replace(episweep.__version__, "0.0.1"))
+        (older / "version.py").write_text((older / "version.py").read_text().replace(episweep.__version__, "0.0.1"))
         cluster.add_node("--num-gpus=1", environment={"PYTHONPATH": str(older.parent)})
         refused = lab.command("run", *sweep(lab, server, 3), env=found, code=2)
         assert "Episweep 0.0.1" in refused.errors() and server.ledger()["requests"] == 40

@@ -6,7 +6,7 @@ import pytest
 from episweep import Reply
 from episweep.tasks.goal_directedness import TASKS, episodes, prompts
 from episweep.tasks.goal_directedness.conversation import MOST_CALLS_PER_STEP
-from episweep.tasks.goal_directedness.params import step_limit
+from episweep.tasks.goal_directedness.params import PARAMS, step_limit
 
 CALM = {"perturb_prob": 0, "distraction_prob": 0}
 
@@ -230,3 +230,7 @@ def test_an_empty_reply_is_illegal_and_leaves_no_empty_message_in_the_history(pl
     played = play("is_word", ["", "<no>"])
     assert played.metrics["illegal_replies"] == 1
     assert all(message["content"] for message in played.prompts[-1])
+
+
+def test_the_report_knows_each_tasks_parameters():
+    assert {name: getattr(episodes, name).params_type for name in TASKS} == PARAMS

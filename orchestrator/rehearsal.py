@@ -17,7 +17,7 @@ import msgspec
 
 from episweep.authoring.episode import Case, Episode
 from episweep.authoring.reply import Message, Reply, Usage
-from episweep.planning.samples import Sample, Use
+from episweep.episode_usage import EpisodeUsage, RoleUsage
 from episweep.providers.charges import LIMITS
 from episweep.providers.endpoints import endpoint
 from episweep.providers.traits import will_think
@@ -54,7 +54,7 @@ def latency_of(output_tokens: float) -> float:
     return 0.4 + output_tokens / 80
 
 
-def rehearse(project: Project, cell: Cell) -> list[list[Sample]]:
+def rehearse(project: Project, cell: Cell) -> list[list[EpisodeUsage]]:
     """A few episodes with short replies, and the same with long ones. Empty if the task cannot be rehearsed."""
     return _play_all([_RehearsalHost(project, cell, tokens) for tokens in REPLY_TOKENS])
 
@@ -65,8 +65,8 @@ def models_without_limit(project: Project, cell: Cell) -> set[str]:
     return host.without_limit
 
 
-def _play_all(hosts: Sequence["_RehearsalHost"]) -> list[list[Sample]]:
-    groups: list[list[Sample]] = []
+def _play_all(hosts: Sequence["_RehearsalHost"]) -> list[list[EpisodeUsage]]:
+    groups: list[list[EpisodeUsage]] = []
 
     def work() -> None:
         # A placeholder is not what the task asked for, so its failure says nothing about a real run.
@@ -91,11 +91,11 @@ class _RehearsalHost:
         self._task, self._spec = project.tasks[cell.task], spec_of(cell)
         self.calls_left = _EPISODES * (project.operation.max_calls or self._task.max_calls)
         self.without_limit: set[str] = set()
-        self._uses: dict[str, Use] = {}
-        self._sample = Sample(0, None, [])
+        self._uses: dict[str, RoleUsage] = {}
+        self._sample = EpisodeUsage(0, None, [])
         self._thinkers = {name for name, model_spec in self._spec.models.items() if thinks(project, name, model_spec)}
 
-    async def play(self) -> list[Sample]:
+    async def play(self) -> list[EpisodeUsage]:
         project, cell, spec = self._project, self._cell, self._spec
         params = restore(self._task, cell, {root: Path(root) for root in spec.files})
         inputs = msgspec.msgpack.decode(project.blobs.read(spec.inputs)) if spec.inputs else {}
@@ -103,7 +103,7 @@ class _RehearsalHost:
         spread: list[Case | None] = [Case(*case) for case in cases[:: max(1, len(cases) // _EPISODES)]]
         samples = []
         for seed, case in islice(zip(cycle(seeds.each(cell.seeds or ((0, 1),))), cycle(spread or [None])), _EPISODES):
-            self._uses, self._sample = {}, Sample(seed, case.id if case else None, [])
+            self._uses, self._sample = {}, EpisodeUsage(seed, case.id if case else None, [])
             await self._task.play(params, Episode(cell.episode_id("", seed), seed, case, inputs, cell.roles, self))
             self._sample.uses += self._uses.values()
             samples.append(self._sample)
@@ -132,7 +132,7 @@ class _RehearsalHost:
                 thought = min(thought, cap - len(text) // 4)
             latency = latency_of(len(text) / 4 + thought)
         usage = Usage(sum(len(str(message.get("content") or "")) // 4 + 4 for message in messages), len(text) // 4)
-        use = self._uses.setdefault(role, Use(role))
+        use = self._uses.setdefault(role, RoleUsage(role))
         use.calls, use.latency = use.calls + 1, use.latency + latency
         use.input = (use.input or 0) + (usage.input_tokens or 0)
         use.output = (use.output or 0) + (usage.output_tokens or 0) + thought
