@@ -22,8 +22,8 @@ from episweep.planning.ranges import Range, exactly
 from episweep.results.status import status
 from episweep.runner import folder_of, stored_plan
 from episweep.storage.folder import is_run
-from episweep.storage.overview import labels
 from episweep.storage.plan import Cell
+from episweep.storage.plan_tables import labels
 from episweep.sweep import layers
 from episweep.sweep.expand import Expansion
 from episweep.sweep.layers import Setting

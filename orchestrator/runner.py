@@ -149,7 +149,7 @@ class Runner:
         try:
             if batch.reasons:
                 store.save_plan()
-            store.settle()
+            store.compact_all()
         except OSError as error:
             store.failure = store.failure or error
         if isinstance(store.failure, OSError):

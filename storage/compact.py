@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from episweep.storage import files, parquet
-from episweep.storage.fold import Rows, stored_schemas
-from episweep.storage.journal import Journal, Segment
+from episweep.storage.journal import Journal, JournalReader
 from episweep.storage.manifest import FORMAT, SERIAL, Manifest, journals, read_manifest
 from episweep.storage.plan import Cell
 from episweep.storage.records import Ended, Noted
 from episweep.storage.regroup import by_episode
+from episweep.storage.rows import Rows, stored_schemas
 
 # This many files of about one size become one, until they are large.
 _MERGE_AT = 8
@@ -24,21 +24,21 @@ _LARGE_BYTES = 64 << 20
 _TINY_BYTES = 256 << 10
 _GROUP_ROWS = 100_000
 # A retry replaces an episode's score and its rows, never what was bought for it.
-LEDGERS = ("calls", "steps")
+APPEND_ONLY = ("calls", "steps")
 
 
-def catch_up(folder: Path, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
+def compact_if_needed(folder: Path, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
     """Compact if there is anything to, and leave no file but the manifest's and the later journals."""
-    sweep_up(folder, manifest := read_manifest(folder))
+    delete_unlisted(folder, manifest := read_manifest(folder))
     if journals(folder, manifest) or not manifest.files or manifest.format < FORMAT:
         try:
             compact(folder, manifest, before, cells, everything)
         finally:
-            sweep_up(folder, read_manifest(folder))
+            delete_unlisted(folder, read_manifest(folder))
 
 
 def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
-    """Fold the journals numbered below `before`.
+    """Compact the journals numbered below `before`.
 
     Episodes still in play are carried over to a new journal file, so that each one's calls lie together.
     With `everything`, none is in play, and a request without an answer is lost.
@@ -46,20 +46,20 @@ def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell],
     work = _Compaction(folder, old)
     paths = [path for path in journals(folder, old) if path.suffix != ".log" or int(path.stem) < before]
     with ExitStack() as stack:
-        work.fold([stack.enter_context(closing(Segment(path))) for path in paths], cells, everything)
+        work.run([stack.enter_context(closing(JournalReader(path))) for path in paths], cells, everything)
     work.manifest.first_journal = before
     files.write(folder / "manifest.json", msgspec.json.encode(work.manifest))
 
 
-def sweep_up(folder: Path, manifest: Manifest) -> None:
+def delete_unlisted(folder: Path, manifest: Manifest) -> None:
     """Delete the files that a compaction has replaced, or left unfinished."""
     kept = {folder / name for names in manifest.files.values() for name in names}
     kept |= {folder / manifest.carried} if manifest.carried else set()
     for pattern in ("journal/{}.log", "journal/{}.carry", "*/part-{}.parquet", "*/part-{}.tmp"):
         for path in set(folder.glob(pattern.format(SERIAL))) - kept:
             # Judge a journal by its number, never by an earlier listing: the writer may have started one since.
-            unfolded = path.suffix == ".log" and int(path.stem) >= manifest.first_journal
-            if not unfolded and path.parent.name != "artifacts":
+            is_pending = path.suffix == ".log" and int(path.stem) >= manifest.first_journal
+            if not is_pending and path.parent.name != "artifacts":
                 path.unlink()
 
 
@@ -71,7 +71,7 @@ class _Compaction:
         self._written: dict[str, pa.Schema] = {}
         self._replaced: dict[str, set[str]] = defaultdict(set)
 
-    def fold(self, segments: Sequence[Segment], cells: Mapping[str, Cell], everything: bool) -> None:
+    def run(self, readers: Sequence[JournalReader], cells: Mapping[str, Cell], everything: bool) -> None:
         manifest = self.manifest
         for table, schema in stored_schemas(manifest, cells).items():
             self._written |= dict.fromkeys(manifest.files.get(table, ()), schema)
@@ -81,7 +81,7 @@ class _Compaction:
         manifest.serial += 1
         carried = f"journal/{manifest.serial:08}.carry"
         with closing(Journal(self._folder / carried)) as carry:
-            for groups in by_episode(segments):
+            for groups in by_episode(readers):
                 rows = Rows()
                 for episode in sorted(groups):
                     records = groups.pop(episode)
@@ -121,7 +121,7 @@ class _Compaction:
 
     def _update(self, table: str, name: str, earlier: bool) -> str:
         """Rewrite a file that holds replaced rows or has an older schema: all files of a table share one."""
-        gone = self._replaced["*"] | self._replaced[table] if earlier and table not in LEDGERS else set()
+        gone = self._replaced["*"] | self._replaced[table] if earlier and table not in APPEND_ONLY else set()
         ids = pa.array(list(gone), pa.string())
         if gone and pc.any(pc.is_in(parquet.ids(self._folder / name), ids)).as_py():
             parts = self._read(table, [name])

@@ -39,7 +39,7 @@ class Journal:
         os.close(self._fd)
 
 
-class Segment:
+class JournalReader:
     """A journal file as it stood when it was opened. It stays readable if compaction deletes it."""
 
     def __init__(self, path: Path) -> None:

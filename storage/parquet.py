@@ -7,7 +7,7 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from episweep.storage.shapes import widen
+from episweep.storage.field_types import widen
 
 _SHARED_TEXT = ["messages.list.element.role", "messages.list.element.content"]
 _FRESH_TEXT = {"reply", "reasoning", "messages_json", "messages", "request_key", "logprobs", "signed_reasoning"}

@@ -8,21 +8,21 @@ from zlib import crc32
 
 import pyarrow as pa
 
-from episweep.storage.journal import Segment, decode, encode
+from episweep.storage.journal import JournalReader, decode, encode
 from episweep.storage.records import Record
 
 _PART_BYTES = 12 << 20
-# A journal of up to this many parts is sorted in memory, which is a third quicker. The sidecar raises it.
+# A journal of up to this many parts is sorted in memory, which is a third quicker. The compaction process raises it.
 MOST_HELD = 3
 
 
-def by_episode(segments: Sequence[Segment]) -> Iterator[dict[str, list[Record]]]:
+def by_episode(readers: Sequence[JournalReader]) -> Iterator[dict[str, list[Record]]]:
     """The records of each episode, in portions of at most about three times `_PART_BYTES`."""
-    count = sum(segment.size for segment in segments) // _PART_BYTES + 1
+    count = sum(reader.size for reader in readers) // _PART_BYTES + 1
     if count > MOST_HELD:
-        yield from map(_grouped, _dealt(segments, count))
+        yield from map(_grouped, _partitioned(readers, count))
         return
-    groups, portions = _grouped(chain.from_iterable(segments)), ceil(count / 3)
+    groups, portions = _grouped(chain.from_iterable(readers)), ceil(count / 3)
     ids = sorted(groups)
     for at in range(portions):
         yield {id: groups.pop(id) for id in ids[at * len(ids) // portions : (at + 1) * len(ids) // portions]}
@@ -35,27 +35,27 @@ def _grouped(frames: Iterable[list[Record]]) -> dict[str, list[Record]]:
     return groups
 
 
-def _dealt(segments: Sequence[Segment], count: int) -> Iterator[Iterable[list[Record]]]:
-    """Deal the episodes into piles, which wait compressed: as objects, records take ten times the room."""
-    piles: list[list[tuple[bytes, int]]] = [[] for _ in range(count)]
-    for records in _stretches(segments):
-        hands: list[list[Record]] = [[] for _ in piles]
+def _partitioned(readers: Sequence[JournalReader], count: int) -> Iterator[Iterable[list[Record]]]:
+    """Split the episodes into partitions, which wait compressed: as objects, records take ten times the room."""
+    partitions: list[list[tuple[bytes, int]]] = [[] for _ in range(count)]
+    for records in _joined_frames(readers):
+        shares: list[list[Record]] = [[] for _ in partitions]
         for record in records:
-            hands[crc32(record.episode.encode()) % count].append(record)
-        for pile, packed in zip(piles, map(encode, hands), strict=True):
-            pile.append((pa.compress(packed, "zstd", asbytes=True), len(packed)))
-    while piles:
-        yield (decode(pa.decompress(*hand, "zstd", asbytes=True)) for hand in piles.pop())
+            shares[crc32(record.episode.encode()) % count].append(record)
+        for partition, packed in zip(partitions, map(encode, shares), strict=True):
+            partition.append((pa.compress(packed, "zstd", asbytes=True), len(packed)))
+    while partitions:
+        yield (decode(pa.decompress(*chunk, "zstd", asbytes=True)) for chunk in partitions.pop())
 
 
-def _stretches(segments: Sequence[Segment]) -> Iterator[list[Record]]:
-    """Frames joined, since a frame can be as small as one record."""
-    for segment in segments:
+def _joined_frames(readers: Sequence[JournalReader]) -> Iterator[list[Record]]:
+    """Join frames into longer lists, since a frame can be as small as one record."""
+    for reader in readers:
         records: list[Record] = []
         start = 0
-        for frame in segment:
+        for frame in reader:
             records += frame
-            if segment.position - start >= _PART_BYTES:
+            if reader.position - start >= _PART_BYTES:
                 yield records
-                records, start = [], segment.position
+                records, start = [], reader.position
         yield records

@@ -11,17 +11,17 @@ from pathlib import Path
 import msgspec
 
 from episweep.storage import files
+from episweep.storage.compaction_process import CompactionProcess
 from episweep.storage.files import StoreError
 from episweep.storage.folder import RESERVED, is_run
 from episweep.storage.journal import Journal
 from episweep.storage.manifest import FORMAT, SERIAL, Manifest, read_manifest
 from episweep.storage.plan import read_plan
 from episweep.storage.records import Record
-from episweep.storage.sidecar import Sidecar
 
 COMPACT_BYTES = 16 << 20
 # Given back when the disk fills, so that the calls then in flight can still be recorded.
-_BALLAST_BYTES = 1 << 20
+_RESERVE_BYTES = 1 << 20
 _locks: set[int] = set()
 
 
@@ -36,7 +36,7 @@ class Store:
         self.failure: BaseException | None = None
         self._broken = False
         self._journal: Journal | None = None
-        self._sidecar: Sidecar | None = None
+        self._process: CompactionProcess | None = None
         self._synced = 0
         self._lock = _lock(folder)
         self._syncer, self._compactor = ThreadPoolExecutor(1, "journal"), ThreadPoolExecutor(1, "compaction")
@@ -51,11 +51,11 @@ class Store:
             numbers = [int(path.stem) + 1 for path in folder.glob(f"journal/{SERIAL}.log")]
             self._next = max([manifest.first_journal, *numbers])
             self._limit = COMPACT_BYTES
-            self._ballast = folder / "journal" / "ballast"
-            self._ballast.unlink(missing_ok=True)
+            self._reserve = folder / "journal" / "ballast"
+            self._reserve.unlink(missing_ok=True)
             self._fresh = not manifest.files and not numbers
             if not self._fresh or manifest.format < FORMAT:
-                self.settle()
+                self.compact_all()
         except BaseException:
             self._release()
             raise
@@ -72,7 +72,7 @@ class Store:
 
     def compact_apart(self) -> None:
         """Compact in another process from now on. That costs its memory, and leaves this one free for calls."""
-        self._sidecar = self._sidecar or Sidecar(self.folder, self._lock)
+        self._process = self._process or CompactionProcess(self.folder, self._lock)
 
     def save_plan(self) -> None:
         files.write(self.folder / "plan.json", msgspec.json.encode(self.plan))
@@ -85,16 +85,16 @@ class Store:
                 return True
             except OSError as error:
                 self.failure = self.failure or error
-                self._ballast.unlink(missing_ok=True)
+                self._reserve.unlink(missing_ok=True)
         self._broken = True
         return False
 
     def _start_journal(self) -> Journal:
-        if not self.failure and not self._ballast.exists():
+        if not self.failure and not self._reserve.exists():
             try:
-                self._ballast.write_bytes(os.urandom(_BALLAST_BYTES))
+                self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
             except OSError:
-                self._ballast.unlink(missing_ok=True)
+                self._reserve.unlink(missing_ok=True)
         self._journal, self._synced = Journal(self.folder / "journal" / f"{self._next:08}.log"), 0
         self._next += 1
         self._fresh = False
@@ -106,14 +106,14 @@ class Store:
         for job in (self._syncing, self._compacting):
             if job.done() and job.exception():
                 self.failure = self.failure or job.exception()
-                self._ballast.unlink(missing_ok=True)
+                self._reserve.unlink(missing_ok=True)
         # The open journal would go on taking records that nobody can read.
         if not self.failure and not (self.folder / "writer.lock").exists():
             self.failure = FileNotFoundError("the run's folder or its lock was moved or deleted")
         if not (journal := self._journal) or self.failure:
             return
         if journal.size >= self._limit and self._compacting.done():
-            self._seal()
+            self._close_journal()
             self._compacting = self._compactor.submit(self._compact, self._next, everything=False)
         elif journal.size > self._synced and self._syncing.done():
             self._synced, self._syncing = journal.size, self._syncer.submit(journal.sync)
@@ -122,31 +122,31 @@ class Store:
         """Done once all that was appended would survive a power cut."""
         return self._syncer.submit(self._journal.sync if self._journal else lambda: None)
 
-    def _seal(self) -> None:
+    def _close_journal(self) -> None:
         if journal := self._journal:
             self._journal = None
             self._syncing = self._syncer.submit(journal.sync)
             self._syncer.submit(journal.close)
 
     def _compact(self, before: int, everything: bool) -> None:
-        if everything or not (self._sidecar and self._sidecar.compact(before)):
-            from episweep.storage.compact import catch_up
+        if everything or not (self._process and self._process.compact(before)):
+            from episweep.storage.compact import compact_if_needed
 
-            catch_up(self.folder, before, self.plan.cells, everything)
+            compact_if_needed(self.folder, before, self.plan.cells, everything)
         # Wait for as much again as is carried, or many long episodes would be copied over and over.
         carried = read_manifest(self.folder).carried
         self._limit = max(COMPACT_BYTES, 2 * (self.folder / carried).stat().st_size if carried else 0)
 
-    def settle(self) -> None:
+    def compact_all(self) -> None:
         """Put every record into Parquet. No call may be in flight."""
-        self._seal()
+        self._close_journal()
         self._compactor.submit(self._compact, self._next, everything=True).result()
 
     def close(self) -> None:
         """Leave plain Parquet behind, or at least a valid journal if the disk has no room for that."""
         try:
-            self._ballast.unlink(missing_ok=True)
-            self.settle()
+            self._reserve.unlink(missing_ok=True)
+            self.compact_all()
             from episweep.storage.views import export_plan
 
             export_plan(self.folder)
@@ -156,8 +156,8 @@ class Store:
     def _release(self) -> None:
         self._syncer.shutdown()
         self._compactor.shutdown()
-        if self._sidecar:
-            self._sidecar.close()
+        if self._process:
+            self._process.close()
         _locks.discard(self._lock)
         os.close(self._lock)
 

@@ -11,15 +11,15 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from episweep.storage import files, ids, overview, parquet
-from episweep.storage.compact import LEDGERS
+from episweep.storage import files, ids, parquet, plan_tables
+from episweep.storage.compact import APPEND_ONLY
 from episweep.storage.files import StoreError
-from episweep.storage.fold import Rows, stored_schemas
 from episweep.storage.folder import has_writer, runs_in
-from episweep.storage.journal import Segment
+from episweep.storage.journal import JournalReader
 from episweep.storage.manifest import journals, read_manifest
 from episweep.storage.plan import SUPERSEDED, read_plan
 from episweep.storage.regroup import by_episode
+from episweep.storage.rows import Rows, stored_schemas
 
 _PLANNED = ("cells", "launches", "prices")
 _CELLS = """
@@ -93,7 +93,7 @@ class _Snapshot:
                     table: [stack.enter_context((run / name).open("rb")).fileno() for name in names]
                     for table, names in manifest.files.items()
                 }
-                self._segments = [stack.enter_context(closing(Segment(p))) for p in journals(run, manifest)]
+                self._readers = [stack.enter_context(closing(JournalReader(p))) for p in journals(run, manifest)]
             except FileNotFoundError as error:
                 if read_manifest(run) == manifest:
                     raise StoreError(f"{error.filename} is missing from the run. Restore it from a backup.") from error
@@ -108,7 +108,7 @@ class _Snapshot:
         before = stored_schemas(self._manifest, cells)
         recent: dict[str, list[tuple[str, pa.Schema]]] = defaultdict(list)
         replaced: dict[str, set[str]] = defaultdict(set)
-        for groups in by_episode(self._segments):
+        for groups in by_episode(self._readers):
             rows = Rows()
             for episode in sorted(groups):
                 rows.add(episode, groups.pop(episode), self._abandoned)
@@ -116,27 +116,27 @@ class _Snapshot:
                 replaced[table] |= episodes
             for table, part in rows.tables(cells, fields).items():
                 if part.num_rows or table not in self._stored:
-                    recent[table].append((self._spill(part), part.schema))
-        for segment in self._segments:
-            segment.close()
-        queries = {table: self._spill(part) for table, part in overview.tables(self._plan, fields).items()}
+                    recent[table].append((self._as_file(part), part.schema))
+        for reader in self._readers:
+            reader.close()
+        queries = {table: self._as_file(part) for table, part in plan_tables.tables(self._plan, fields).items()}
         for table, empty in Rows().tables(cells, fields).items():
             sources = recent[table]
             if table in self._stored:
                 stored = _scan(self._stored[table])
-                if gone := table not in LEDGERS and replaced["*"] | replaced[table]:
-                    stored += f" WHERE episode_id NOT IN ({self._spill(pa.table({'id': list(gone)}))})"
+                if gone := table not in APPEND_ONLY and replaced["*"] | replaced[table]:
+                    stored += f" WHERE episode_id NOT IN ({self._as_file(pa.table({'id': list(gone)}))})"
                 sources = [(stored, before[table]), *sources]
             queries[table] = " UNION ALL ".join(_widened(source, old, empty.schema) for source, old in sources)
         queries["cell_episodes"] = queries["episodes"]
         if len({cell.setup for cell in cells.values()}) < len(cells):
-            spans = self._spill(overview.spans(self._plan))
+            spans = self._as_file(plan_tables.spans(self._plan))
             queries["cell_episodes"] = _MEMBERS.format(spans=spans, stem=ids.stem_sql("e.episode_id"), **queries)
         superseded = _literal(SUPERSEDED)
         counted = _CELLS.format(cells=queries["cells"], members=queries["cell_episodes"], superseded=superseded)
         return queries | {"cells": f"SELECT * EXCLUDE (place) FROM ({counted})"}
 
-    def _spill(self, table: pa.Table) -> str:
+    def _as_file(self, table: pa.Table) -> str:
         """In memory where the system allows, so that a run can be queried on a full disk."""
         in_memory = getattr(os, "memfd_create", None)
         with os.fdopen(in_memory("rows"), "wb") if in_memory else tempfile.TemporaryFile() as file:

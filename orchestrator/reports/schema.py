@@ -9,7 +9,7 @@ from typing import Any, Literal
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError
 from episweep.results.tables import connect
-from episweep.storage.shapes import PLACEHOLDER
+from episweep.storage.field_types import PLACEHOLDER
 
 Kind = Literal["number", "boolean", "text"]
 _KINDS: dict[str, Kind] = {"double": "number", "bigint": "number", "integer": "number", "boolean": "boolean"}

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from episweep.storage.files import StoreError
-from episweep.storage.journal import Journal, Segment
+from episweep.storage.journal import Journal, JournalReader
 from episweep.storage.records import Stepped
 
 FRAMES = [[Stepped(f"e-{frame}", "key", "name", "x" * size) for size in range(frame + 1)] for frame in range(4)]
@@ -21,8 +21,8 @@ def written(tmp_path):
 
 
 def read(path):
-    with closing(Segment(path)) as segment:
-        return list(segment)
+    with closing(JournalReader(path)) as reader:
+        return list(reader)
 
 
 def test_a_journal_cut_at_any_byte_keeps_its_whole_frames(written):

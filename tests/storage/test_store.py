@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from episweep.storage import regroup, store
 from episweep.storage.files import StoreError
-from episweep.storage.journal import Journal, Segment
+from episweep.storage.journal import Journal, JournalReader
 from episweep.storage.plan import Cell
 from episweep.storage.records import Answered, Asked, Began, Ended, Sent, Tally
 from episweep.storage.store import Store
@@ -79,8 +79,8 @@ def test_a_long_journal_is_read_once_and_gives_each_episode_whole(tmp_path, monk
         journal.append([began(99)])
         for seed in range(50):
             journal.append([began(seed), *call(seed, 0), *call(99, seed), ended(seed)])
-    with closing(Segment(journal.path)) as segment:
-        parts = regroup.by_episode([segment])
+    with closing(JournalReader(journal.path)) as reader:
+        parts = regroup.by_episode([reader])
         first = next(parts)
     sizes = [[len(records) for records in part.values()] for part in [first, *parts]]
     assert max(map(len, sizes)) < most
@@ -90,7 +90,7 @@ def test_a_long_journal_is_read_once_and_gives_each_episode_whole(tmp_path, monk
 def test_a_snapshot_outlives_the_files_that_it_was_made_of(tmp_path):
     run = opened(tmp_path)
     run.append([began(0), ended(0, metrics={"x": 1.0})])
-    run.settle()
+    run.compact_all()
     before = connect(tmp_path)
     run.append([began(0, replaces=True), ended(0, metrics={"x": 2.0})])
     assert query(tmp_path, "SELECT metrics.x FROM episodes") == [(2.0,)]
@@ -102,7 +102,7 @@ def test_a_snapshot_outlives_the_files_that_it_was_made_of(tmp_path):
 def test_early_and_late_files_of_different_shapes_read_together(tmp_path):
     run = opened(tmp_path)
     run.append([began(0), ended(0, metrics={"n": 1.0, "late": None}, tables={"t": [{"x": 1, "tags": []}]})])
-    run.settle()
+    run.compact_all()
     run.append([began(1), ended(1, cause="exception", error="boom")])
     metrics, rows = {"n": "many", "N": 0.5, "late": "text"}, [{"x": 1.5, "tags": [1], "new": {"a": 1}}]
     run.append([began(2), ended(2, metrics=metrics, tables={"t": rows})])
@@ -126,7 +126,7 @@ def test_no_value_of_a_tasks_column_is_lost_whatever_its_type(batches):
     with tempfile.TemporaryDirectory() as folder:
         run = opened(Path(folder))
         for seed, values in enumerate(batches):
-            run.settle()
+            run.compact_all()
             run.append([began(seed), ended(seed, tables={"t": [{"v": value} for value in values]})])
         live = query(Path(folder), "FROM t ORDER BY ALL")
         run.close()

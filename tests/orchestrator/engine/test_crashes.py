@@ -43,7 +43,7 @@ def check_ledger(lab, server, episodes, turns=4):
     [
         pytest.param(4, 120, RESTLESS, id="few"),
         pytest.param(30, 120, RESTLESS, id="many", marks=pytest.mark.slow),
-        pytest.param(6, 1500, APART + RESTLESS, id="sidecar", marks=pytest.mark.slow),
+        pytest.param(6, 1500, APART + RESTLESS, id="child-process", marks=pytest.mark.slow),
     ],
 )
 def test_kills_at_any_moment_cost_only_the_calls_in_flight(lab, kills, calls, script):
@@ -67,7 +67,7 @@ def test_kills_at_any_moment_cost_only_the_calls_in_flight(lab, kills, calls, sc
     assert episweep.connect(lab.folder / "whole").execute(ENDINGS).fetchall() == lab.sql(ENDINGS)
 
 
-def test_a_slow_compaction_holds_back_new_episodes_so_a_crash_leaves_little_to_fold(lab, monkeypatch):
+def test_a_slow_compaction_holds_back_new_episodes_so_a_crash_leaves_little_to_compact(lab, monkeypatch):
     backlogs, fold = [], compact.compact
 
     def slow(folder, *rest):

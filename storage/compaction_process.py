@@ -14,8 +14,11 @@ from episweep.storage.plan import read_plan
 _DONE = b"."
 
 
-class Sidecar:
-    """The child shares the writer's lock, so no later writer can start while it lives. It dies with its parent."""
+class CompactionProcess:
+    """Runs compactions in a child process.
+
+    The child shares the writer's lock, so no later writer can start while it lives. It dies with its parent.
+    """
 
     def __init__(self, folder: Path, lock: int) -> None:
         self._folder, self._lock = folder, lock
@@ -50,7 +53,7 @@ class Sidecar:
                 process.kill()
 
 
-def _follow(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     """The end of its input would come late in a long compaction, and never if the parent has forked."""
     while os.getppid() == parent:
         time.sleep(0.02)
@@ -58,14 +61,14 @@ def _follow(parent: int) -> None:
 
 
 def _serve(folder: Path, parent: int) -> None:
-    threading.Thread(target=_follow, args=[parent], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
     from episweep.storage import regroup
-    from episweep.storage.compact import catch_up
+    from episweep.storage.compact import compact_if_needed
 
     regroup.MOST_HELD = 12
     gc.disable()  # It would search the same records over and over.
     for line in sys.stdin:
-        catch_up(folder, int(line), read_plan(folder).cells, everything=False)
+        compact_if_needed(folder, int(line), read_plan(folder).cells, everything=False)
         os.write(1, _DONE)
         gc.collect()
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import astuple
 
-from episweep.storage import shapes
+from episweep.storage import field_types
 from episweep.storage.files import StoreError
 from episweep.storage.manifest import Field, Manifest
 from episweep.storage.plan import Cell
@@ -69,7 +69,7 @@ def describe(cells: Sequence[Cell], fields: dict[str, list[Field]]) -> dict[str,
     return {
         **typed([(c.id, c.task, c.model) for c in cells], {"cell_id": _TEXT, "task": _TEXT, "model": _TEXT}),
         "roles": pa.array([list(cell.roles.items()) for cell in cells], pa.map_(_TEXT, _TEXT)),
-        "params": shapes.struct([cell.params for cell in cells], fields.setdefault("episodes.params", [])),
+        "params": field_types.struct([cell.params for cell in cells], fields.setdefault("episodes.params", [])),
     }
 
 
@@ -99,7 +99,7 @@ class Rows:
     def add(self, episode: str, records: Sequence[Record], abandoned: bool) -> None:
         """If the writer is gone (`abandoned`), a request without an answer is lost; otherwise it is in flight."""
         asked: dict[int, tuple[Asked, int]] = {}
-        flying: dict[int, Sent] = {}
+        in_flight: dict[int, Sent] = {}
         noted: dict[str, list[dict[str, Any]]] = {}
         began, tally, origin = None, Tally(), 0
         for record in records:
@@ -107,11 +107,11 @@ class Rows:
                 asked[record.serial] = record, origin
                 self._texts += record.fresh
             elif isinstance(record, Sent):
-                flying[record.serial] = record
+                in_flight[record.serial] = record
             elif isinstance(record, Answered):
-                if record.serial not in asked or record.serial not in flying:
+                if record.serial not in asked or record.serial not in in_flight:
                     raise StoreError(f"The journal lacks earlier records of {episode}. Restore it from a backup.")
-                self._add_call(*asked[record.serial], flying.pop(record.serial), record, tally)
+                self._add_call(*asked[record.serial], in_flight.pop(record.serial), record, tally)
             elif isinstance(record, Began):
                 began, tally, origin = record, tally if began else record.earlier, len(self._texts)
             elif isinstance(record, Stepped):
@@ -123,7 +123,7 @@ class Rows:
             elif began:
                 self._add_episode(began, record, tally)
                 noted |= record.tables
-        for serial, sent in flying.items() if abandoned else ():
+        for serial, sent in in_flight.items() if abandoned else ():
             self._add_call(*asked[serial], sent, Answered(episode, serial, "lost", "crash", _CRASH), tally)
         for table, rows in noted.items():
             self._own[table] += ({"episode_id": episode, **row} for row in rows)
@@ -164,7 +164,7 @@ class Rows:
             "episodes": {
                 "episode_id": episodes.pop("episode_id"),
                 **{name: column.take(used.indices) for name, column in described.items()},
-                "metrics": shapes.struct(self._metrics, fields.setdefault("episodes.metrics", [])),
+                "metrics": field_types.struct(self._metrics, fields.setdefault("episodes.metrics", [])),
                 **episodes,
             },
             "calls": calls,
@@ -172,7 +172,7 @@ class Rows:
         }
         for name in [*(name for name in fields if "." not in name), *self._own]:
             if name not in tables and (name in fields or self._own[name]):
-                tables[name] = shapes.columns(self._own[name], fields.setdefault(name, []))
+                tables[name] = field_types.columns(self._own[name], fields.setdefault(name, []))
         return {name: pa.table(columns) for name, columns in tables.items()}
 
     def _messages(self) -> pa.Array:

@@ -33,24 +33,24 @@ def numbers(folder):
         return [n for (n,) in db.execute("SELECT n FROM t ORDER BY n").fetchall()]
 
 
-def sidecars():
+def children():
     children = (each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE)
-    return [each for each in children if "episweep.storage.sidecar" in each.cmdline()]
+    return [each for each in children if "episweep.storage.compaction_process" in each.cmdline()]
 
 
 def test_the_child_does_the_work_and_ends_with_the_store(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(compact, "catch_up")
+        patch.delattr(compact, "compact_if_needed")
         for number in range(3):
             compact_one(run, number)
-    assert not run.failure and len(sidecars()) == 1
+    assert not run.failure and len(children()) == 1
     run.close()
-    assert numbers(run.folder) == [0, 1, 2] and not sidecars() and not has_writer(run.folder)
+    assert numbers(run.folder) == [0, 1, 2] and not children() and not has_writer(run.folder)
 
 
 def test_a_killed_child_costs_nothing(run):
     compact_one(run, 0)
-    sidecars()[0].kill()
+    children()[0].kill()
     for number in (1, 2):
         compact_one(run, number)
     run.close()

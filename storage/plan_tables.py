@@ -7,9 +7,9 @@ import msgspec
 import pyarrow as pa
 
 from episweep.storage import seeds
-from episweep.storage.fold import TIME, describe, typed
 from episweep.storage.manifest import Field
 from episweep.storage.plan import Cell, Plan
+from episweep.storage.rows import TIME, describe, typed
 
 _TEXT, _COUNT, _REAL = pa.string(), pa.int64(), pa.float64()
 _FACTS = {"task_version": _COUNT, "label": _TEXT, "design_group": _TEXT, "planned": _COUNT, "stopped": _TEXT}

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from episweep.storage.compact import sweep_up
+from episweep.storage.compact import delete_unlisted
 from episweep.storage.manifest import Manifest
 
 
@@ -16,7 +16,7 @@ def test_a_journal_that_the_writer_starts_during_a_sweep_survives_it(tmp_path, m
         return found
 
     monkeypatch.setattr(Path, "glob", glob_then_start_a_journal)
-    sweep_up(tmp_path, Manifest(first_journal=1))
+    delete_unlisted(tmp_path, Manifest(first_journal=1))
     assert sorted((tmp_path / "journal").iterdir()) == started
 
 
