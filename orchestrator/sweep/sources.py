@@ -3,6 +3,7 @@
 import ast
 import inspect
 import sys
+import tokenize
 import traceback
 import types
 from collections.abc import Iterator
@@ -103,7 +104,8 @@ def _describe_object(task: Task[Any], blobs: Blobs) -> TaskSource:
             if value is task:
                 return _describe_file(task, Path(file).parent, Path(file), name, blobs)
     text = ""
-    with suppress(OSError):
+    # Code that `exec` ran can name a file that does not hold it.
+    with suppress(OSError, SyntaxError, tokenize.TokenError):
         text = inspect.getsource(task.play)
     return TaskSource(task.name, task.version, code={"": blobs.add(text.encode())}, has_report=_has_report(task))
 

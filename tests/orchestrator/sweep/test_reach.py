@@ -191,3 +191,11 @@ def test_a_script_goes_on_in_any_process_until_it_is_edited(lab, how):
     assert (
         "was edited since this run began (chat)" in play(SCRIPT.replace('"score": 1', '"score": 2') + SWEEP, 0).stderr
     )
+
+
+def test_a_task_can_run_although_its_file_name_leads_to_other_text(lab):
+    (page := lab.folder / "page.md").write_text("# A page\n\n@ (it is never closed\n")
+    code = "from episweep import task\n\n@task\nasync def own(params, episode):\n    return {'won': True}\n"
+    names = {"__name__": "__main__"}
+    exec(compile(code, page, "exec"), names)
+    assert lab.run(task=names["own"], model="scripted/echo").scored == 1
