@@ -17,7 +17,7 @@ demo: $(VENV)/.core
 	@echo '  $(BIN)/episweep sql $(DEMO) "SELECT params.game, avg(metrics.soft) AS deals FROM episodes GROUP BY ALL"'
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 3 -m "not slow"
+	$(BIN)/pytest -n 3 --dist loadgroup -m "not slow"
 
 test-slow: $(VENV)/.test $(VENV)/.slow
 	$(BIN)/pytest -n 2 -m slow

@@ -5,6 +5,7 @@ import subprocess
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -17,10 +18,6 @@ _PACKAGES = ("aiohttp", "duckdb", "hydra-core", "litellm", "pyarrow", "ray", "to
 
 def launch(config: dict[str, Any], sources: Iterable[TaskSource]) -> Launch:
     """The commit is that of the task file's repository, or else of the working folder's."""
-    versions = {"episweep": __version__, "python": platform.python_version()}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
     folder = next((source.root for source in sources if source.root), ".")
     command = ["git", "--no-optional-locks", "-C", folder, "status", "--porcelain=2", "--branch", "-uno"]
     commit, dirty = None, None
@@ -28,4 +25,14 @@ def launch(config: dict[str, Any], sources: Iterable[TaskSource]) -> Launch:
         lines = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout.splitlines()
         if (head := lines[0].split()[-1].decode()) != "(initial)":
             commit, dirty = head, any(not line.startswith(b"#") for line in lines)
-    return Launch(time.time(), config, versions, commit, dirty)
+    return Launch(time.time(), config, dict(_versions()), commit, dirty)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    """Read once, since a process keeps the code that it has imported."""
+    versions = {"episweep": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,17 +1,51 @@
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
 
+import duckdb
 import pytest
 from hypothesis import settings
 
+from support import databases
 from support.lab import Lab
+from support.reading import quiz, quiz_and_ledger, study  # noqa: F401
 from support.real_model import serve_real_model
 
 # Tests run side by side, and the threads of torch and numpy spin while they wait for a core.
 os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+duckdb.connect = databases.connect
+
+# Importing LiteLLM and the makers' SDKs takes ten seconds, so the tests that need them share a process.
+SDK_TESTS = ("/providers/", "/test_server_sdks.py", "/test_fast_server.py", "gateway", "litellm")
+# These share the runs of `support.reading`.
+READING_TESTS = ("/orchestrator/reports/", "/orchestrator/viewer/")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from searching the imported modules over and over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `--dist loadgroup`, tests that share imports or a module's fixtures run in one process."""
+    for item in items:
+        group = item.nodeid.partition("::")[0]
+        if any(part in item.nodeid for part in SDK_TESTS):
+            group = "sdks"
+        elif any(part in item.nodeid for part in READING_TESTS):
+            group = "reading"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):
@@ -29,8 +63,9 @@ def cases():
 
 
 @pytest.fixture
-def lab(tmp_path):
-    with Lab(tmp_path) as lab:
+def lab(tmp_path, request):
+    starts_afresh = any(map(request.node.get_closest_marker, ["slow", "ray"]))
+    with Lab(tmp_path, forks=not starts_afresh) as lab:
         yield lab
 
 

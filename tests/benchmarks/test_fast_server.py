@@ -6,10 +6,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 
-from anthropic.types import Message
-from google.genai.types import GenerateContentResponse
-from openai.types.chat import ChatCompletion
-from openai.types.responses import Response
+from support.lazy import anthropic, genai_types, openai
 
 SERVER = Path(__file__).parents[2] / "benchmarks" / "server.py"
 
@@ -24,10 +21,10 @@ def test_every_route_gets_sixty_words_in_its_own_format():
                 return shape.model_validate_json(connection.getresponse().read())
 
         texts = [
-            answer("/v1/chat/completions", ChatCompletion).choices[0].message.content,
-            answer("/v1/responses", Response).output_text,
-            answer("/v1/messages", Message).content[0].text,
-            answer("/v1/models/m:generateContent", GenerateContentResponse).text,
-            answer("/v1beta/models/m:generateContent", GenerateContentResponse).text,
+            answer("/v1/chat/completions", openai.types.chat.ChatCompletion).choices[0].message.content,
+            answer("/v1/responses", openai.types.responses.Response).output_text,
+            answer("/v1/messages", anthropic.types.Message).content[0].text,
+            answer("/v1/models/m:generateContent", genai_types.GenerateContentResponse).text,
+            answer("/v1beta/models/m:generateContent", genai_types.GenerateContentResponse).text,
         ]
     assert [len(text.split()) for text in texts] == [60] * 5

@@ -2,10 +2,10 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
-from scipy import stats
 
 from episweep import Results
 from episweep.intervals import mean_interval, moments, rate_difference_interval, rate_interval
+from support.lazy import stats
 
 
 def reduced(samples, clusters=None, seeds=None):

@@ -32,7 +32,8 @@ def rerun_isolated(request):
     """Run the calling test again in a new network namespace. False means that this is that run, or none is possible."""
     if os.environ.get("TEST_IS_ISOLATED") or not can_isolate():
         return False
-    inner = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", request.node.nodeid]
+    test = f"{request.node.parent.nodeid}::{request.node.name}"  # `nodeid` may end in the name of its group
+    inner = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", test]
     command = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *inner]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     done = subprocess.run(

@@ -9,6 +9,7 @@ import time
 from contextlib import closing, suppress
 
 import episweep
+from support.forks import Fork
 
 HEADER = """\
 import asyncio, os, time
@@ -36,9 +37,13 @@ async def talk(params: Params, episode: Episode):
 
 
 class Lab:
-    """`talk.py` is a dialogue of `task.turns` calls. `out` is the run that `run`, `start` and `sql` use."""
+    """`talk.py` is a dialogue of `task.turns` calls. `out` is the run that `run`, `start` and `sql` use.
 
-    def __init__(self, folder):
+    Commands are forks that skip the imports. Set `forks` to False for a test of imports or of start-up.
+    """
+
+    def __init__(self, folder, forks=True):
+        self.forks = forks and sys.platform == "linux"
         self.folder, self.out = folder, folder / "run"
         self.talk = self.task(TALK, "talk.py")
         self._processes = []
@@ -58,10 +63,14 @@ class Lab:
     def start(self, *arguments, env=None, prefix=(), **options):
         """Start a command in a process group of its own. Its output goes to files, so it never blocks."""
         log = self.folder / f"command-{len(self._processes)}"
-        command = [*prefix, sys.executable, "-P", "-m", "episweep", *map(str, arguments)]
+        arguments, env = list(map(str, arguments)), os.environ | (env or {})
         with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
-            options |= {"stdout": out, "stderr": err, "env": os.environ | (env or {}), "start_new_session": True}
-            process = subprocess.Popen(command, cwd=self.folder, **options)
+            setting = {"cwd": self.folder, "env": env, "stdout": out, "stderr": err}
+            if self.forks and not prefix and not options:
+                process = Fork(arguments, **setting)
+            else:
+                command = [*prefix, sys.executable, "-P", "-m", "episweep", *arguments]
+                process = subprocess.Popen(command, start_new_session=True, **setting, **options)
         process.output, process.errors = log.with_suffix(".out").read_text, log.with_suffix(".err").read_text
         self._processes.append(process)
         return process

@@ -2,14 +2,12 @@
 
 import json
 from contextlib import contextmanager
+from operator import attrgetter
 
-import anthropic
-import openai
 import pytest
-from google import genai
-from google.genai import errors, types
 from pydantic import BaseModel
 
+from support.lazy import anthropic, genai, genai_errors, genai_types, openai
 from support.server import Server, Spoiled, ToolCalls
 from support.server_shapes import prompt_blocks
 
@@ -53,10 +51,12 @@ def google(server):
 
 @contextmanager
 def refused(words, status=400):
-    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError, errors.APIError)) as caught:
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError, genai_errors.APIError)) as caught:
         yield
     error = caught.value
-    code, body = (error.code, error.details) if isinstance(error, errors.APIError) else (error.status_code, error.body)
+    code, body = (
+        (error.code, error.details) if isinstance(error, genai_errors.APIError) else (error.status_code, error.body)
+    )
     assert code == status and words in json.dumps(body)
 
 
@@ -217,11 +217,15 @@ def test_a_gemini_tool_loop_needs_its_signature_back(server, google, stream):
     assert [(call.name, call.args) for call in reply.function_calls] == list(CALLS.calls)
     assert "".join(part.text for part in reply.parts if part.thought) == server.requests()[-1].thought
     said = [part for part in reply.parts if part.function_call]
-    results = types.UserContent([types.Part.from_function_response(name="weather", response={"sky": "clear"})] * 2)
+    results = genai_types.UserContent(
+        [genai_types.Part.from_function_response(name="weather", response={"sky": "clear"})] * 2
+    )
 
     def go_on(signature):
         first = said[0].model_copy(update={"thought_signature": signature})
-        return generate(google, stream, contents=["Hello", types.ModelContent([first, said[1]]), results], **asked)
+        return generate(
+            google, stream, contents=["Hello", genai_types.ModelContent([first, said[1]]), results], **asked
+        )
 
     with refused("missing a thought_signature"):
         go_on(None)
@@ -294,8 +298,8 @@ def echo(body):
 @pytest.mark.parametrize(
     ("endpoint", "key", "shape"),
     [
-        ("/v1/chat/completions", "messages", openai.types.chat.ChatCompletion),
-        ("/v1/responses", "input", openai.types.responses.Response),
+        ("/v1/chat/completions", "messages", "chat.ChatCompletion"),
+        ("/v1/responses", "input", "responses.Response"),
     ],
 )
 def test_an_openai_batch_answers_and_refuses_like_single_calls(server, gpt, endpoint, key, shape):
@@ -305,11 +309,8 @@ def test_an_openai_batch_answers_and_refuses_like_single_calls(server, gpt, endp
     batch = gpt.batches.create(input_file_id=file.id, endpoint=endpoint, completion_window="24h")
     batch = gpt.batches.retrieve(batch.id)
     good, bad = (gpt.files.content(name).json()["response"] for name in (batch.output_file_id, batch.error_file_id))
-    assert (batch.status, batch.endpoint, shape.model_validate(good["body"]).usage.total_tokens) == (
-        "completed",
-        endpoint,
-        222,
-    )
+    reply = attrgetter(shape)(openai.types).model_validate(good["body"])
+    assert (batch.status, batch.endpoint, reply.usage.total_tokens) == ("completed", endpoint, 222)
     assert (bad["status_code"], bad["body"]["error"]["param"]) == (400, "temperature")
     assert batch.id in [each.id for each in gpt.batches.list(limit=1)]
 

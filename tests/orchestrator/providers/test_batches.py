@@ -4,16 +4,14 @@ import json
 import time
 from contextlib import asynccontextmanager
 
-import anthropic
-import openai
 import pytest
 import uvloop
-from anthropic.types.messages import MessageBatchIndividualResponse
 
 from episweep import ConfigError
 from episweep.providers.batches import open_batches
 from episweep.providers.endpoints import check_batch, endpoint
 from episweep.providers.wire import BatchError
+from support.lazy import anthropic, openai
 from support.reading import command
 from support.server import Canned, Server
 from support.server_client import HELLO
@@ -135,7 +133,7 @@ def test_anthropics_sdk_accepts_the_servers_shapes():
         assert sdk.messages.batches.cancel(batch.id).processing_status == "canceling"
         assert [listed.id for listed in sdk.messages.batches.list(limit=1)] == [batch.id]
         rows = [row.to_dict() for row in sdk.messages.batches.results(batch.id)]
-    kinds = {MessageBatchIndividualResponse.model_validate(row).result.type for row in rows}
+    kinds = {anthropic.types.messages.MessageBatchIndividualResponse.model_validate(row).result.type for row in rows}
     assert kinds == {"succeeded", "errored", "expired", "canceled"}
 
 

@@ -4,16 +4,13 @@ import base64
 import json
 import re
 
-import anthropic
-import openai
 import pytest
 import uvloop
-from google import genai
-from google.genai import types
 from pydantic import BaseModel, Field
 
 from episweep.providers.batches import open_batches
 from episweep.providers.endpoints import endpoint
+from support.lazy import anthropic, genai, genai_types, openai
 from support.server import Server, ToolCalls
 from support.server_client import HELLO, ask
 
@@ -233,8 +230,8 @@ def test_gemini(server, google, stream):
     sampling = {"response_format": FORMAT, "reasoning_effort": "low", "stop": "END", "seed": 1, "max_tokens": 900}
     sampling |= {"tools": TOOLS, "tool_choice": NAMED, "logprobs": True, "top_logprobs": 2, "top_k": 5}
     ours(server, "gemini/gemini-2.5-pro", PICTURES, stream, **sampling)
-    images = [types.Part.from_bytes(data=PIXELS, mime_type="image/png"), types.Part.from_uri(file_uri=LINK)]
-    config = types.GenerateContentConfig(
+    images = [genai_types.Part.from_bytes(data=PIXELS, mime_type="image/png"), genai_types.Part.from_uri(file_uri=LINK)]
+    config = genai_types.GenerateContentConfig(
         system_instruction="Be brief.",
         response_mime_type="application/json",
         response_json_schema=SCHEMA,
@@ -261,9 +258,9 @@ def test_gemini_second_turn(server, google):
         "thinking_config": {"thinking_level": "HIGH", "include_thoughts": True},
     }
     reply = google.models.generate_content(model=GEMINI, contents="Hello", config=config)
-    said = types.ModelContent([part for part in reply.parts if not part.thought])
+    said = genai_types.ModelContent([part for part in reply.parts if not part.thought])
     results = [{"id": call.id, "name": call.name, "response": {"output": "Sunny"}} for call in reply.function_calls]
-    answered = types.UserContent([types.Part(function_response=result) for result in results])
+    answered = genai_types.UserContent([genai_types.Part(function_response=result) for result in results])
     google.models.generate_content(model=GEMINI, contents=["Hello", said, answered], config=config)
     assert_alike(server)
 

@@ -1,10 +1,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 from episweep import ConfigError
 from episweep.reports.compare import parse
+from support.lazy import stats
 from support.reading import QUIZ, as_json, command, play
 
 KNOWN = {"model": ["a", "b"], "task.sizes": ["[1, 2]", "[3]"], "sampling.temperature": ["0.1", "1", "null"]}

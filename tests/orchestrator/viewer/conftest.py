@@ -1,1 +1,0 @@
-from support.reading import quiz, quiz_and_ledger, study  # noqa: F401

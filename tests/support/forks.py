@@ -1,0 +1,125 @@
+"""Starts `episweep` commands as forks of a process that has already imported the package.
+
+Imports take most of a short command's time. A fork is still a real process, with its own session, folder, environment,
+signals and exit code. It differs from a fresh start in what is read on import, and forks share one hash seed.
+"""
+
+import atexit
+import gc
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+
+_PRELOADED = ("cli.play", "cli.sql", "cli.status", "providers.native", "session", "storage.views")
+_NUMBER = struct.Struct("i")
+_LARGEST_REQUEST = 1 << 20
+
+
+class Fork:
+    """A running command, with the part of `subprocess.Popen`'s interface that tests use."""
+
+    def __init__(self, arguments, cwd, env, stdout, stderr):
+        self.args, self.returncode = ["episweep", *arguments], None
+        reader, writer = os.pipe()
+        self._news = os.fdopen(reader, "rb", buffering=0)
+        request = json.dumps([self.args, str(cwd), env]).encode()
+        socket.send_fds(_server(), [request], [stdout.fileno(), stderr.fileno(), writer])
+        os.close(writer)
+        self.pid = self._read()
+
+    def _read(self):
+        data = self._news.read(_NUMBER.size)
+        assert data, "the server of forks has died"
+        return _NUMBER.unpack(data)[0]
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            watch = select.poll()
+            watch.register(self._news, select.POLLIN)
+            if not watch.poll(None if timeout is None else timeout * 1000):
+                raise subprocess.TimeoutExpired(self.args, timeout)
+            with self._news:
+                self.returncode = self._read()
+        return self.returncode
+
+    def poll(self):
+        with suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+        return None
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+@cache
+def _server():
+    """The socket to this test process's server, which ends when the socket closes."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        process = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, start_new_session=True)
+    atexit.register(process.wait)
+    atexit.register(ours.shutdown, socket.SHUT_RDWR)
+    return ours
+
+
+def _serve():
+    """Returns only in a fork that is to run a command, with its request and its files."""
+    for name in _PRELOADED:
+        import_module(f"episweep.{name}")
+    gc.freeze()
+    with socket.socket(fileno=os.dup(0)) as requests:
+        while True:
+            request, files, _, _ = socket.recv_fds(requests, _LARGEST_REQUEST, 3)
+            if not request:
+                os._exit(0)
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended watchers leave no zombies
+            if not os.fork():
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _fork_and_watch(news=files[2])
+                return json.loads(request), files[:2]
+            for file in files:
+                os.close(file)
+
+
+def _fork_and_watch(news):
+    """Returns in the new process. This one waits for it, and reports its exit code."""
+    if pid := os.fork():
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        with suppress(BrokenPipeError):
+            os.write(news, _NUMBER.pack(code))
+        os._exit(0)
+    os.setsid()
+    os.write(news, _NUMBER.pack(os.getpid()))
+    os.close(news)
+
+
+def _run(request, outputs):
+    sys.argv, folder, environment = request
+    for number, file in enumerate([os.open(os.devnull, os.O_RDONLY), *outputs]):
+        os.dup2(file, number)
+        os.close(file)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    runpy.run_module("episweep", run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    _run(*_serve())
