@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from episweep.engine.agenda import divide
+from episweep.engine.agenda import Share, divide
 from episweep.engine.history import History
 from episweep.engine.prepare import UNFINISHED
 from episweep.engine.routes import Routes
@@ -30,10 +30,13 @@ def check(project: Project, folder: Path, cells: Sequence[Cell]) -> None:
     with closing(connect(folder)) as db:
         for model, setup, url in db.execute(_ANSWERED).fetchall():
             answered[model, setup].add(url)
+    shares: dict[str, list[Share]] = defaultdict(list)
     with closing(History(folder)) as history:
-        shares = divide(project.plan, cells, history, UNFINISHED)
+        for share in divide(project.plan, cells, history, UNFINISHED):
+            for model in share.cell.sampling:
+                shares[model].append(share)
     for model, here in moved.items():
-        own = [(share, answered[model, share.cell.setup]) for share in shares if model in share.cell.sampling]
+        own = [(share, answered[model, share.cell.setup]) for share in shares[model]]
         # A cell that both servers have answered for was warned of when that began.
         elsewhere = [(share, urls) for share, urls in own if urls and not any(_same(url, here) for url in urls)]
         if not elsewhere:

@@ -110,10 +110,10 @@ class Upgrade:
                 elif not self._is_accepted and self._would_repeat(cells, history):
                     old = self._live_of(cells)
                     # The later stages are not known yet, but will be what they were.
-                    cells = [*cells, *self._renewed(old)] if is_staged else cells
+                    own, cells = cells, [*cells, *self._renewed(old)] if is_staged else cells
                     command = self._resume_command(()) if is_staged else f"add {CONSENT} to this command"
                     choice.offers.append(self._offer(old, cells, history, command))
-                    choice.counts += counts or self._counts([cell for cell in cells if cell in asked], history)
+                    choice.counts += counts or self._counts(own, history)
                 else:
                     self._supersede(cells)
                     choice.cells += cells

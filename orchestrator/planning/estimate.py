@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil, inf
 from statistics import fmean
+from typing import NamedTuple
 
 from episweep.engine.routes import Pool, Route
 from episweep.episode_usage import EpisodeUsage, RoleUsage
@@ -40,6 +41,14 @@ class Work:
     cases: Cases
 
 
+class _PricedModel(NamedTuple):
+    """This is all about a cell's model that bears on an estimate, so cells that agree in it can share one."""
+
+    route: Route
+    terms: Terms
+    max_tokens: int | None
+
+
 @dataclass
 class Estimate:
     """`totals` has `calls`, `usd`, `seconds`, `cpu`, and each `(pool, unit)`. `cells` has the first two by cell.
@@ -66,8 +75,9 @@ def estimate(works: Sequence[Work]) -> Estimate:
     known: dict[Hashable, tuple[list[list[Load]], dict[Hashable, Range]]] = {}
     for work in works:
         cell, evidence = work.cell, work.evidence
-        if (key := (evidence, cell.model, repr([cell.roles, cell.sampling]))) not in known:
-            loads = [[_load(work, sample) for sample in group] for group in evidence.groups]
+        models = {role: _model(work, name) for role, name in [("", cell.model), *cell.roles.items()]}
+        if (key := (evidence, *models.items())) not in known:
+            loads = [[_load(models, evidence.basis, sample) for sample in group] for group in evidence.groups]
             names = {name for group in loads for load in group for name in load}
             means = {name: [fmean(load[name] for load in group) for group in loads] for name in names}
             known[key] = loads, {name: bracket(each, evidence.below, evidence.above) for name, each in means.items()}
@@ -104,26 +114,30 @@ def _measured(work: Work, values: list[float]) -> Measured:
     )
 
 
-def _load(work: Work, sample: EpisodeUsage) -> Load:
-    """What the sample would take if this cell's models played it."""
+def _model(work: Work, name: str) -> _PricedModel:
+    sampling = work.cell.sampling[name]
+    return _PricedModel(work.routes[name], terms_of(sampling), cap_of(sampling))
+
+
+def _load(models: Mapping[str, _PricedModel], basis: str, sample: EpisodeUsage) -> Load:
+    """What the sample would take if these models played it. The empty role has the model of all others."""
     load: Load = defaultdict(float, {"seconds": sample.seconds, "cpu": _CPU_FOR_AN_EPISODE})
     for use in sample.uses:
-        model = work.cell.roles.get(use.role, work.cell.model)
-        route, sampling = work.routes[model], work.cell.sampling[model]
+        route, terms, max_tokens = models.get(use.role, models[""])
         load["calls"] += use.calls
         load["cpu"] += use.calls * _CPU_FOR_A_CALL[route.endpoint.transport if route.endpoint else None]
-        cost = _cost(route, use, terms_of(sampling))
+        cost = _cost(route, use, terms)
         # OpenRouter reports what it charged, which depends on where it sent the call.
         is_reported = use.cost_usd is not None and route.endpoint and route.endpoint.provider == "openrouter"
-        cost = use.cost_usd if work.evidence.basis == OWN and (cost is None or is_reported) else cost
+        cost = use.cost_usd if basis == OWN and (cost is None or is_reported) else cost
         load["unpriced" if cost is None else "usd"] += 1 if cost is None else cost
         if route.is_batched and route.price:
             # A request reserves a token for each byte, and an episode's last is about twice its mean.
-            size, cap = 64 + ceil(8 * (use.input or 0) / use.calls), cap_of(sampling) or route.output_limit()
+            size, cap = 64 + ceil(8 * (use.input or 0) / use.calls), max_tokens or route.output_limit()
             load["held"] += use.calls * route.price.bound(size, cap, batch=True)
         if route.endpoint and not route.is_batched:
             tokens = (use.input or 0) - (use.cache_read if endpoints.exempts_cache_reads(route.endpoint) else 0)
-            reserved = use.calls * (cap_of(sampling) or 0) if endpoints.counts_max_tokens(route.endpoint) else 0
+            reserved = use.calls * (max_tokens or 0) if endpoints.counts_max_tokens(route.endpoint) else 0
             output = max(use.output or 0, reserved)
             for unit, amount in enumerate([use.calls, tokens + output, tokens, output, use.latency]):
                 load[route.pool, unit] += amount

@@ -37,14 +37,33 @@ class Evidence:
     above: float = 1.0
 
 
-@dataclass
-class _Known:
-    """What one task has shown."""
+class _StandIns:
+    """This gathers groups of episodes that can stand in for others, and picks a few of them."""
 
-    real_by_settings: dict[str, list[list[EpisodeUsage]]] = field(default_factory=lambda: defaultdict(list))
-    by_settings: dict[str, list[list[EpisodeUsage]]] = field(default_factory=lambda: defaultdict(list))
-    real: list[list[EpisodeUsage]] = field(default_factory=list)
-    rehearsed: list[list[EpisodeUsage]] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.groups: list[list[EpisodeUsage]] = []
+        self._picked: list[list[EpisodeUsage]] | None = None
+
+    def add(self, *groups: list[EpisodeUsage]) -> None:
+        self.groups += groups
+        self._picked = None
+
+    def some(self) -> list[list[EpisodeUsage]]:
+        """Give the lightest, the heaviest and a few between. Thousands of cells may ask, so rank only once."""
+        if self._picked is None:
+            ranked = sorted(self.groups, key=_mean_input)
+            self._picked = ranked[:: len(ranked) // _MOST_STAND_INS + 1] + ranked[-1:]
+        return self._picked
+
+
+@dataclass
+class _TaskEvidence:
+    """This holds what one task has shown. `real` episodes are those that no scripted model played."""
+
+    real_by_settings: dict[str, _StandIns] = field(default_factory=lambda: defaultdict(_StandIns))
+    by_settings: dict[str, _StandIns] = field(default_factory=lambda: defaultdict(_StandIns))
+    real: _StandIns = field(default_factory=_StandIns)
+    rehearsed: _StandIns = field(default_factory=_StandIns)
     is_rehearsable: bool = True
 
 
@@ -54,7 +73,7 @@ class EvidenceFinder:
     def __init__(self, project: Project, runs: Mapping[Path, Plan]) -> None:
         self._project = project
         self._own: dict[str, list[EpisodeUsage]] = {}
-        self._known: dict[str, _Known] = defaultdict(_Known)
+        self._known: dict[str, _TaskEvidence] = defaultdict(_TaskEvidence)
         self._made: dict[Hashable, Evidence] = {}
         self._cpu_left = _CPU_FOR_REHEARSALS
         for folder, plan in runs.items():
@@ -63,10 +82,10 @@ class EvidenceFinder:
                 if len(samples) > len(self._own.get(setup, ())):
                     self._own[setup] = samples
                 cell, known = cells[setup], self._known[cells[setup].task]
-                known.by_settings[_settings(cell)].append(samples := samples[:_MOST_OF_EACH])
+                known.by_settings[_settings(cell)].add(samples := samples[:_MOST_OF_EACH])
                 if not _is_scripted(cell):
-                    known.real_by_settings[_settings(cell)].append(samples)
-                    known.real.append(samples)
+                    known.real_by_settings[_settings(cell)].add(samples)
+                    known.real.add(samples)
 
     def of(self, cell: Cell) -> Evidence:
         if cell.setup in self._own:
@@ -86,28 +105,30 @@ class EvidenceFinder:
             self._made[key] = self._stand_in(cell, self._known[cell.task])
         return self._made[key]
 
-    def _stand_in(self, cell: Cell, known: _Known) -> Evidence:
-        if alike := known.real_by_settings[_settings(cell)]:
-            return Evidence("other models", _some(alike), 3, 3)
+    def _stand_in(self, cell: Cell, known: _TaskEvidence) -> Evidence:
+        if alike := known.real_by_settings[_settings(cell)].some():
+            return self._shared("other models", alike, 3, 3)
         # Dry runs and other settings show how soon episodes can end, which placeholders never make them do.
-        others = _some(known.by_settings[_settings(cell)]) + _some(known.real)
-        if known.is_rehearsable and (self._cpu_left > 0 or not known.rehearsed):
+        others = known.by_settings[_settings(cell)].some() + known.real.some()
+        if known.is_rehearsable and (self._cpu_left > 0 or not known.rehearsed.groups):
             began = time.process_time()
             groups = rehearse(self._project, cell)
             self._cpu_left -= time.process_time() - began
-            known.rehearsed += groups
+            known.rehearsed.add(*groups)
             if groups:
                 return Evidence("rehearsal", groups + others, 3, 2)
             known.is_rehearsable = False
-        if others or known.rehearsed:
-            return Evidence("other cells", others + _some(known.rehearsed), 3, 10)
+        if groups := others + known.rehearsed.some():
+            return self._shared("other cells", groups, 3, 10)
         return Evidence("guess", [[_guess(cell, 2, 150, REPLY_TOKENS[0])], [_guess(cell, 50, 4000, REPLY_TOKENS[1])]])
 
+    def _shared(self, basis: str, groups: list[list[EpisodeUsage]], below: float, above: float) -> Evidence:
+        """Give one object for the same stand-ins, so that the estimate prices them only once."""
+        return self._made.setdefault((basis, *map(id, groups)), Evidence(basis, groups, below, above))
 
-def _some(groups: Sequence[list[EpisodeUsage]]) -> list[list[EpisodeUsage]]:
-    """The lightest, the heaviest and a few between."""
-    ranked = sorted(groups, key=lambda group: sum(use.input or 0 for each in group for use in each.uses) / len(group))
-    return ranked[:: len(ranked) // _MOST_STAND_INS + 1] + ranked[-1:]
+
+def _mean_input(group: Sequence[EpisodeUsage]) -> float:
+    return sum(use.input or 0 for each in group for use in each.uses) / len(group)
 
 
 def _guess(cell: Cell, calls: int, input_tokens: int, output_tokens: int) -> EpisodeUsage:

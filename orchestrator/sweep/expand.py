@@ -1,6 +1,7 @@
 """Expands grids into cells. Seeds and cases are not expanded, so the cost does not grow with them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import product
@@ -26,6 +27,27 @@ _SAMPLING_TYPES: dict[str, Any] = {
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "top_k", "seed", "n"], int),
     "stop": str | list[str],
 }
+
+
+class _ModelSpecs:
+    """This makes the specs of all models in one combination of settings, once for all of its cells."""
+
+    def __init__(self, project: Project, tree: Mapping[str, Any], models: Sequence[str]) -> None:
+        self._project = project
+        self._entries, self._sampling = tree.get("models", {}), tree.get("sampling", {})
+        self._names = {*self._entries, *models}
+        self._others: set[str] | None = None
+        self._specs: dict[str, ModelSpec] = {}
+
+    def of(self, setup: Setup[Any]) -> dict[str, ModelSpec]:
+        # A further model can be another's twin, which enters that one's id.
+        if (others := {setup.model, *setup.roles.values()} - self._names) != self._others:
+            self._others = others
+            self._specs = {
+                name: _model_spec(name, self._entries.get(name, {}), self._sampling) for name in self._names | others
+            }
+            self._project.name_twins(self._specs)
+        return self._specs
 
 
 class Expansion:
@@ -57,13 +79,16 @@ class Expansion:
         if (count := sum(sizes)) > MAX_CELLS:
             raise ConfigError(f"The sweep has {count:,} cells, and the limit is {MAX_CELLS:,}. Make some values cases.")
         found: dict[str, Cell] = {}
+        groups: dict[str, set[str]] = defaultdict(set)
         for grid in self._layers.grids:
             chosen = seeds_of(grid.get(_SEED, [0]))
             for cell in self._cells(grid):
                 if (kept := found.setdefault(cell.id, cell)) is not cell:
                     self.warnings |= dict.fromkeys(key_order.warnings(kept, cell, is_stored=False))
                 kept.seeds = seeds.union(kept.seeds, chosen) if kept.seeds else chosen
-                kept.spec["groups"] = sorted({*kept.spec["groups"], *cell.spec["groups"]})
+                groups[cell.id].update(cell.spec["groups"])
+        for cell in found.values():
+            cell.spec["groups"] = sorted(groups[cell.id])
         if not found:
             raise ConfigError("The task's design yields no episodes for these models. It may need more of them.")
         self._check_entries({name for cell in found.values() for name in cell.sampling})
@@ -74,8 +99,9 @@ class Expansion:
         for name in sorted(self._entries - played - self.defined):
             raise unknown("model in `models`:", name, played)
         described = {key[1] for grid in self._layers.grids for key in grid if key[0] == "models" and key[1:]}
+        undescribed = played - described
         for name in sorted(self._layers.on_file - played):
-            for near in get_close_matches(name, played - described, 1, cutoff=0.85):
+            for near in get_close_matches(name, undescribed, 1, cutoff=0.85):
                 self.warnings[f"`models` has settings for '{name}', which is not played. Did you mean '{near}'?"] = None
 
     def first(self, changes: Mapping[str, Any] = {}) -> tuple[Task[Any], Any, dict[str, Any]]:
@@ -89,7 +115,8 @@ class Expansion:
         task, params, tree = self.first(changes)
         roles = self._roles(task, tree)
         models = self._models([tree["model"]] if typed.plain(tree.get("model")) is not None else [], roles)
-        return self._cell(task, Setup(params, models[0], roles), tree, models, tree.get("model") is not None)
+        specs = _ModelSpecs(self._project, tree, models)
+        return self._cell(task, Setup(params, models[0], roles), tree, specs, tree.get("model") is not None)
 
     def _cells(self, grid: Grid) -> Iterator[Cell]:
         axes: dict[Key, Sequence[Any]] = {k: v for k, v in grid.items() if k != _SEED and not is_operational(k)}
@@ -105,13 +132,14 @@ class Expansion:
                 params, roles = self._params(task, tree), self._roles(task, tree)
                 named = [nested(chosen | {_MODEL: each})["model"] if "${" in str(each) else each for each in given]
                 models = self._models(named, roles)
+                specs = _ModelSpecs(self._project, tree, models)
                 for setup in _setups(task, params, models):
                     setup = Setup(setup.params, setup.model, roles | dict(setup.roles), setup.group)
                     if len(swept) > 1:
                         self._check_judges(task, setup)
                     # A design names its groups for one combination of settings, without knowing of the others.
                     groups = [fingerprint([repr([*axes, *values]), setup.group])] if setup.group else []
-                    yield self._cell(task, setup, tree, models, bool(given), groups=groups)
+                    yield self._cell(task, setup, tree, specs, bool(given), groups=groups)
 
     def _params(self, task: Task[Any], tree: Mapping[str, Any]) -> Any:
         own = parameters(task)
@@ -140,12 +168,9 @@ class Expansion:
                 self.warnings[judge_warning(judge)] = None
 
     def _cell(
-        self, task: Task[Any], setup: Setup[Any], tree: Mapping[str, Any], models: list[str], named: bool, **rest: Any
+        self, task: Task[Any], setup: Setup[Any], tree: Mapping[str, Any], specs: _ModelSpecs, named: bool, **rest: Any
     ) -> Cell:
-        entries = tree.get("models", {})
-        names = {*entries, *models, *setup.roles.values(), setup.model}
-        model_specs = {name: _model_spec(name, entries.get(name, {}), tree.get("sampling", {})) for name in names}
-        self._project.name_twins(model_specs)
+        model_specs = specs.of(setup)
         file = tree["task"].get("cases") if "cases" not in self._fields else None
         case_file = typed.convert(file, Path | None, "task.cases")
         return self._maker.make(task, setup, model_specs.__getitem__, case_file, has_model=named, **rest)
@@ -157,6 +182,8 @@ def balanced_groups(cells: Sequence[Cell]) -> list[list[Cell]]:
 
     def leader(name: str) -> str:
         while name != leaders.setdefault(name, name):
+            # Halve the path, or a chain of groups would be walked again for each of its cells.
+            leaders[name] = leaders[leaders[name]]
             name = leaders[name]
         return name
 

@@ -1,7 +1,7 @@
 """Reads sweep files, and has Hydra compose them with the groups on the search path."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +78,9 @@ def options(group: str, folders: Sequence[Path]) -> dict[str, Path]:
     return {str(path.relative_to(root).with_suffix("")): path for root, path in reversed(found)}
 
 
-def option(group: str, name: str, folders: Sequence[Path]) -> list[dict[str, Any]]:
-    """The parts of one file of a group. A group that is not named after a key holds whole sweeps."""
-    if name not in (known := options(group, folders)):
+def option(group: str, name: str, known: Mapping[str, Path], folders: Sequence[Path]) -> list[dict[str, Any]]:
+    """The parts of one of a group's `known` files. A group that is not named after a key holds whole sweeps."""
+    if name not in known:
         raise unknown(group, name, known)
     header = re.search(r"^#\s*@package\s+(\S+)", text_of(known[name]), re.MULTILINE)
     usual = group.replace("/", ".") if group.partition("/")[0] in (*EXPERIMENTAL, *OPERATIONAL) else "_global_"

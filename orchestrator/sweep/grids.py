@@ -49,10 +49,22 @@ def overlay(under: list[Grid], over: list[Grid]) -> list[Grid]:
     if len(under) * len(over) > MAX_CELLS:
         raise ConfigError(f"The sweep has more than {MAX_CELLS:,} grids. Split it into several runs.")
     return [
-        {key: values for key, values in low.items() if not any(key[: len(top)] == top for top in high)} | high
+        {key: values for key, values in low.items() if not _is_replaced(key, high)} | high
         for low in under
         for high in over
     ]
+
+
+def overlay_all(layers: Sequence[list[Grid]]) -> list[Grid]:
+    """Lay each layer over those before it. It goes by halves, since one by one would copy every key for each layer."""
+    if len(layers) < 2:
+        return layers[0] if layers else [{}]
+    middle = len(layers) // 2
+    return overlay(overlay_all(layers[:middle]), overlay_all(layers[middle:]))
+
+
+def _is_replaced(key: Key, over: Grid) -> bool:
+    return any(key[:length] in over for length in range(1, len(key) + 1))
 
 
 def _sweeper_params(section: Any) -> dict[str, Axis]:
@@ -80,16 +92,17 @@ def _written_axis(key: str, value: Any) -> Sequence[Any]:
 
 
 def _grids(parent: Key, content: Mapping[str, Any], folders: Sequence[Path]) -> list[Grid]:
-    groups: list[Grid] = [{}]
-    grids: list[Grid] = [{}]
+    groups: list[list[Grid]] = []
+    settings: list[list[Grid]] = []
     for name, value in content.items():
         values = _values(key := _key(parent, str(name)), value)
         if len(key) == 1 and (options := _options(key[0], values, folders)):
-            others = [each for each in values if each not in options]
-            groups = overlay(groups, [{(GROUP, key[0]): options}, *_branches(key, others, folders)])
+            chosen = set(map(id, options))
+            others = [each for each in values if id(each) not in chosen]
+            groups.append([{(GROUP, key[0]): options}, *_branches(key, others, folders)])
         else:
-            grids = overlay(grids, list(_branches(key, values, folders)))
-    return overlay(groups, grids)
+            settings.append(list(_branches(key, values, folders)))
+    return overlay_all([*groups, *settings])
 
 
 def _values(key: Key, value: Any) -> Sequence[Any]:

@@ -10,10 +10,10 @@ from typing import Any
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError
 from episweep.sweep import files
-from episweep.sweep.grids import GROUP, REMOVE, Axis, Grid, Key, grids_of, overlay
+from episweep.sweep.grids import GROUP, REMOVE, Axis, Grid, Key, grids_of, overlay, overlay_all
 from episweep.sweep.overrides import choices
 from episweep.sweep.schema import EXPERIMENTAL, OPERATIONAL
-from episweep.sweep.typed import dump, merged, plain
+from episweep.sweep.typed import dump, plain
 
 Setting = str | os.PathLike[str] | Mapping[str, Any]
 _WHOLE, _SECTION, _VALUES = range(3)
@@ -149,21 +149,23 @@ def _laid_over(under: list[Grid], over: list[Grid]) -> list[Grid]:
 def _with_groups(grid: Grid, folders: Sequence[Path], decided: set[str], depth: int = 0) -> list[Grid]:
     """Put each chosen option's settings in its place. The last choice for a group replaces the others, as in Hydra."""
     grids: list[Grid] = [{}]
+    settings: list[list[Grid]] = []
     for key, values in reversed(grid.items()):
         if key[0] != GROUP:
-            grids = overlay([{key: values}], grids)
+            settings.append([{key: values}])
         elif key[1] not in decided:
             if depth > _MAX_GROUP_DEPTH:
                 raise ConfigError(f"The files of the group '{key[1]}' include each other without end. Break the loop.")
-            under, inner = [], set[str]()
+            under, inner, known = [], set[str](), files.options(key[1], folders)
             for name in values:
-                parts = [] if name is REMOVE or plain(name) is None else files.option(key[1], _text(name), folders)
+                is_cancelled = name is REMOVE or plain(name) is None
+                parts = [] if is_cancelled else files.option(key[1], _text(name), known, folders)
                 for each in _stacked([grids_of(part, folders) for part in parts]):
                     under += _with_groups(each, folders, seen := set(decided), depth + 1)
                     inner |= seen
-            grids = _laid_over(under, grids)
+            grids, settings = _laid_over(under, overlay_all([*reversed(settings), grids])), []
             decided |= {key[1], *inner}
-    return grids
+    return overlay_all([*reversed(settings), grids])
 
 
 def _text(name: Any) -> str:
@@ -185,9 +187,7 @@ def nested(values: Mapping[Key, Any], resolve: bool = True) -> dict[str, Any]:
     """One combination of values as a tree, with its `${...}` resolved."""
     tree: dict[str, Any] = {}
     for key, value in values.items():
-        for name in reversed(key[1:]):
-            value = {name: value}
-        tree = merged(tree, {key[0]: value})
+        _put(tree, key, value)
     if not resolve or not any("${" in repr(value) for value in values.values()):
         return tree
     from omegaconf import OmegaConf
@@ -199,6 +199,21 @@ def nested(values: Mapping[Key, Any], resolve: bool = True) -> dict[str, Any]:
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"Cannot resolve a ${{...}}: {cause}. {_INTERPOLATION}") from error
+
+
+def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
+    """Merge one value into the tree, in place. Its mappings are copied, so that later keys cannot change the user's."""
+    for name in key[:-1]:
+        if not isinstance(tree.get(name), dict):
+            tree[name] = {}
+        tree = tree[name]
+    if not isinstance(value, Mapping):
+        tree[key[-1]] = value
+        return
+    if not isinstance(tree.get(key[-1]), dict):
+        tree[key[-1]] = {}
+    for name, inner in value.items():
+        _put(tree[key[-1]], (name,), inner)
 
 
 def _keeping_words(tree: Mapping[str, Any], resolved: Any) -> dict[str, Any]:

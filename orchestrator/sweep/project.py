@@ -51,9 +51,9 @@ class Project:
 
     def name_twins(self, model_specs: Mapping[str, ModelSpec]) -> None:
         """Two entries of `models` that differ only in `api` are two models: one name on two servers, say."""
-        alike = defaultdict(list)
+        alike, twins = defaultdict(list), set(self.stored.twins)
         for name in sorted(model_specs, key=lambda name: (name not in self.stored.shared_apis, name)):
-            if name not in self.stored.twins:
+            if name not in twins:
                 alike[fingerprint([model_specs[name].id, model_specs[name].sampling])].append(name)
         self.stored.twins += [name for names in alike.values() for name in names[1:]]
         for name in model_specs.keys() & self.stored.twins:

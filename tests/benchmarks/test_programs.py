@@ -40,3 +40,8 @@ def test_the_crash_benchmark_loses_calls_and_accounts_for_them():
 def test_the_quota_benchmark_provokes_refusals_when_no_quota_is_known():
     rows = table("quota.py", "--seconds=5", "--only", "bare-429")
     assert float(rows["Bare 429s: requests refused"][0].removesuffix("%")) > 0
+
+
+def test_the_cells_benchmark_measures_every_command():
+    rows = table("cells.py", "--cells=40", "--only", "models")
+    assert {name.partition(":")[0] for name in rows} >= {"plan", "run half", "plan the rest", "run the rest", "resume"}
