@@ -1,5 +1,6 @@
 import gc
 import os
+import ssl
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,6 +18,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 duckdb.connect = databases.connect
+# Only a power cut could tell the difference. A bad descriptor still raises, and commands still wait for the disk.
+os.fsync = os.fstat
 
 # Importing LiteLLM and the makers' SDKs takes ten seconds, so the tests that need them share a process.
 SDK_TESTS = ("/providers/", "/test_server_sdks.py", "/test_fast_server.py", "gateway", "litellm")
@@ -67,6 +70,12 @@ def lab(tmp_path, request):
     starts_afresh = any(map(request.node.get_closest_marker, ["slow", "ray"]))
     with Lab(tmp_path, forks=not starts_afresh) as lab:
         yield lab
+
+
+@pytest.fixture
+def no_certificates(monkeypatch):
+    """For tests over plain HTTP. Each of the makers' clients would read all root certificates, some several times."""
+    monkeypatch.setattr(ssl, "create_default_context", lambda *_, **__: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,8 @@ _idle = {}
 
 def _new(config):
     # Snapshots name files by their descriptors, so the next one may use a name for other content.
-    return _connect(config=config | {"enable_external_file_cache": False})
+    # On a few rows, a second thread only costs time.
+    return _connect(config=config | {"enable_external_file_cache": False, "threads": 1})
 
 
 def _is_fresh_again(instance):

@@ -31,19 +31,19 @@ def server():
 
 
 @pytest.fixture
-def gpt(server):
+def gpt(server, no_certificates):
     with openai.OpenAI(base_url=server.url, **STRICT) as client:
         yield client
 
 
 @pytest.fixture
-def claude(server):
+def claude(server, no_certificates):
     with anthropic.Anthropic(base_url=server.root, **STRICT) as client:
         yield client
 
 
 @pytest.fixture
-def google(server):
+def google(server, no_certificates):
     options = {"base_url": server.root, "retry_options": {"attempts": 1}}
     with genai.Client(vertexai=False, api_key="dummy", http_options=options) as client:
         yield client

@@ -89,7 +89,7 @@ def test_thoughts_are_removed_wherever_they_stand(text, heard):
 )
 def test_an_empty_cut_off_reply_in_any_role_fails_the_episode_and_names_the_limit(lab, play, settings, key, mute):
     play(settings, "Yes.", cut(mute))
-    assert "openai/other" in ending(lab) and key in ending(lab)
+    assert "openai/other" in (error := ending(lab)) and key in error
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_an_empty_cut_off_reply_in_any_role_fails_the_episode_and_names_the_limi
 )
 def test_a_broken_off_answer_is_never_taken_for_a_whole_one(lab, play, settings, text):
     assert len(play(settings, "Yes.", cut(text))) < 25
-    assert "cut off" in ending(lab) and "openai/other" in ending(lab)
+    assert "cut off" in (error := ending(lab)) and "openai/other" in error
 
 
 @pytest.mark.parametrize(

@@ -59,20 +59,20 @@ def server(monkeypatch):
 
 
 @pytest.fixture
-def gpt(server):
+def gpt(server, no_certificates):
     with openai.OpenAI(base_url=server.url, api_key=KEY, max_retries=0) as client:
         yield client
 
 
 @pytest.fixture
-def claude(server):
+def claude(server, no_certificates):
     version = {"anthropic-version": "2023-06-01"}  # the last that takes a temperature
     with anthropic.Anthropic(base_url=server.root, api_key=KEY, max_retries=0, default_headers=version) as client:
         yield client
 
 
 @pytest.fixture
-def google(server):
+def google(server, no_certificates):
     options = {"base_url": server.root, "api_version": "v1beta", "retry_options": {"attempts": 1}}
     with genai.Client(vertexai=False, api_key=KEY, http_options=options) as client:
         yield client
