@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from episweep.sweep import typed
 from episweep.sweep.project import Project
 from episweep.sweep.schema import Operation
 from episweep.terminal import say
+from episweep.unfinished import ProgramMark
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Runner:
         self._turn = threading.RLock()
         self._launched: Any = None
         self._is_closed = False
+        self.mark: ProgramMark | None = None
         plan = self._open().plan if is_run(folder) else stored_plan(folder)
         try:
             self.project = Project(plan, folder.absolute(), given)
@@ -107,6 +109,8 @@ class Runner:
         store.plan = project.plan
         project.warnings.keep_in(store.folder)
         try:
+            if self.mark:
+                self.mark.set()
             project.blobs.save(store.folder)
             store.save_plan()
         except OSError as error:
@@ -161,6 +165,9 @@ class Runner:
     def note(self, record: Noted) -> None:
         with self._turn:
             store = self._store or self.save()
+            if self.mark:
+                with suppress(OSError):  # The record meets the same disk, and reports it.
+                    self.mark.set()
             if not store.append([record]) and isinstance(store.failure, OSError):
                 raise Stopped(disk_message(store, store.failure))
 

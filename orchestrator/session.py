@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, chdir, closing, suppress
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from episweep import servers
+from episweep import servers, unfinished
 from episweep.authoring.report import Results
 from episweep.engine.history import History
 from episweep.engine.prepare import prepare
@@ -26,6 +27,7 @@ from episweep.sweep import layers, overrides, typed
 from episweep.sweep.expand import Expansion, seeds_of
 from episweep.sweep.layers import Layers, Setting
 from episweep.sweep.stored import settings_of
+from episweep.terminal import say
 from episweep.upgrades import Upgrade, UpgradeChoice
 from episweep.worker import values
 
@@ -67,6 +69,8 @@ class Session:
         self.folder = folder_of(self._given)
         self._runner = Runner(self.folder, self._given)
         self._project, self._is_staged = self._runner.project, bool(resume_with)
+        self._runner.mark = unfinished.ProgramMark(self.folder, resume_with[0] if resume_with else unfinished.PYTHON)
+        self._outer_error, self._was_stopped = sys.exception(), False
         try:
             if self._given.get("engine", {}).get("name") == "ray":
                 require_ray()
@@ -105,7 +109,9 @@ class Session:
         choice = Upgrade(project, self.folder).for_sweep(cells, self._is_staged)
         project.add_cells(choice.cells)
         project.settings.check_named_models(expansion.defined)
-        return _play_chosen(self._runner, choice, self._config(chosen))
+        summary = _play_chosen(self._runner, choice, self._config(chosen))
+        self._was_stopped = bool(summary.stopped)
+        return summary
 
     def play(self, trials: Iterable[Trial]) -> list[Played]:
         """Play exactly these episodes. Those that have ended are read back."""
@@ -115,6 +121,7 @@ class Session:
         servers.check(self._project, self.folder, cells)
         with _watching_state(self._runner):
             summary = self._runner.play(cells, self._config(self._layers))[0]
+        self._was_stopped = bool(summary.stopped)
         if summary.stopped:
             raise Stopped(summary.stopped, summary.exit_code)
         return self._read_back(ids)
@@ -180,18 +187,29 @@ class Session:
         return chosen.resolved() | _operation(self._runner)
 
     def close(self) -> None:
+        # In a `finally` block, the program may be on its way out with an error.
+        self._end_program(None if sys.exception() is self._outer_error else sys.exception())
         self._runner.close()
+
+    def _end_program(self, error: BaseException | None) -> None:
+        is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+        # A study's command that was stopped has later stages, which the pending episodes do not show.
+        if self._runner.mark:
+            self._runner.mark.end(is_finished=is_clean and not (self._is_staged and self._was_stopped))
 
     def __enter__(self) -> "Session":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        self._end_program(error)
         self._runner.__exit__(kind)
 
 
 def run(*settings: Setting, **keywords: Any) -> Summary:
     """Run a sweep, or whatever is missing of it."""
     with Session(*settings, **keywords) as session:
+        # One sweep is all in the plan, so `resume` can finish it without this program.
+        session._runner.mark = None
         return session.sweep()
 
 
@@ -202,7 +220,10 @@ def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
         words = [setting for setting in settings if isinstance(setting, str)]
         choice = Upgrade(runner.project, runner.folder).for_resume(words)
         runner.project.settings.check_named_models(())
-        return _play_chosen(runner, choice, _operation(runner))
+        summary = _play_chosen(runner, choice, _operation(runner))
+        if not summary.stopped and (reason := unfinished.reason(runner.folder)):
+            say(f"Warning: the run is still unfinished. {reason}")
+        return summary
 
 
 def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, list[Ended]]:

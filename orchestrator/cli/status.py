@@ -10,6 +10,7 @@ import click
 from episweep.results import status as reading
 from episweep.storage.folder import is_run
 from episweep.terminal import inert, money
+from episweep.unfinished import needs_its_program
 
 
 @click.command()
@@ -23,7 +24,7 @@ def status(run: str, as_json: bool) -> None:
         return
     spend = money(found["cost_usd"] or 0.0, found["unpriced_calls"], found["lost_calls"])
     lines = {
-        "State": "running" if found["live"] else "stopped" if found["pending"] else "finished",
+        "State": _state(found),
         "Episodes": ", ".join(f"{found[name]:,} {name}" for name in ("planned", "scored", "failed", "pending")),
         "Now": found["live"] and f"{found['running']:,} episodes, {found['calls_per_second']:,.1f} calls/s",
         "Calls": f"{found['calls']:,}",
@@ -33,11 +34,18 @@ def status(run: str, as_json: bool) -> None:
         "Failures": ", ".join(f"{count:,} {cause}" for cause, count in found["failures"].items()),
         "Waiting for": found["waiting_for"],
         "Stopped": found["stopped"],
-        "To go on": found["pending"] and not found["live"] and _next(run),
+        "Unfinished": found["unfinished"],
+        "To go on": (found["pending"] or found["unfinished"]) and not found["live"] and _next(run),
     }
     for name, text in [*lines.items(), *(("Warning", text) for text in found["warnings"])]:
         if text:
             click.echo(inert(f"{name:<12}{text}"))
+
+
+def _state(found: dict[str, Any]) -> str:
+    if found["live"]:
+        return "running"
+    return "stopped" if found["pending"] else "unfinished" if found["unfinished"] else "finished"
 
 
 def _lost(bound: float | None) -> str:
@@ -47,6 +55,8 @@ def _lost(bound: float | None) -> str:
 
 
 def _next(run: str) -> str:
+    if needs_its_program(Path(run).expanduser()):
+        return "run the program again; it buys only what is missing"
     if is_run(Path(run).expanduser()):
         return f"episweep resume {shlex.quote(run)}"
     return f'resume each of: episweep sql {shlex.quote(run)} "SELECT DISTINCT run FROM cells WHERE pending > 0"'

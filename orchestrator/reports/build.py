@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from episweep import unfinished
 from episweep.authoring.report import Chart, Note, Results, Row, Section, Table
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
@@ -16,6 +17,7 @@ from episweep.reports.costs import CostSummary, Totals, failures_table, model_na
 from episweep.reports.schema import numeric_metrics
 from episweep.reports.values import column_names
 from episweep.results.status import stored_warnings
+from episweep.storage.folder import has_writer, is_run
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ def frame(title: str, results: Results, cells: Sequence[Row], findings: Sequence
         notes.append(Note(f"Scripted baselines, not language models: {', '.join(scripted)}."))
     if totals.pending:
         notes.append(Note("The run is unfinished. Short episodes end first, so early means can lean towards them."))
+    elif results.folder and is_run(results.folder) and not has_writer(results.folder):
+        notes += [Note(f"The run is unfinished. {text}") for text in [unfinished.reason(results.folder)] if text]
     accounts = [table for table in (failures_table(results), costs.table()) if table.rows]
     sections = list(_named_apart([*notes, *findings, *accounts]))
     return Report(title, totals, sections, frozenset(model_names(cells)), scripted)

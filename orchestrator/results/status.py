@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from episweep import unfinished
 from episweep.authoring.report import Results
 from episweep.results.tables import connect
 from episweep.storage import dockets, warning_log
@@ -54,7 +55,9 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
     last = _reading(runs[0]) if len(runs) == 1 else {}
     operation = read_plan(runs[0]).settings.get("operation", {}) if len(runs) == 1 else {}
     stopped = last.get("stopped") or (None if live else "The run was cut off.")
+    reason = " ".join(dict.fromkeys(filter(None, (unfinished.reason(run) for run in runs if not has_writer(run)))))
     return found | {
+        "unfinished": reason or None,
         "live": bool(live),
         "budget_usd": operation.get("budget", {}).get("usd"),
         **{name: sum(each.get(name, 0) for each in live) for name in ("running", "in_flight", "calls_per_second")},

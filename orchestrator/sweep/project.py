@@ -75,6 +75,8 @@ class Project:
                 kept.seeds, kept.spare = seeds.union(old.seeds, old.spare, cell.seeds, cell.spare), ()
             else:
                 kept.seeds, kept.spare = old.seeds, old.spare
+                # Single episodes do not reopen the decision that left those seeds unplayed.
+                kept.stopped = old.stopped if old.spare else None
             models |= cell.sampling.keys()
         self.settings.apply_to(models)
         self.plan.settings = msgspec.to_builtins(self.stored)

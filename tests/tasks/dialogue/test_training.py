@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import episweep
 from episweep.cli import main
+from episweep.results.status import status
 from episweep.tasks.dialogue.baselines import coachable
 from episweep.tasks.dialogue.cases import example_file
 from episweep.tasks.dialogue.domain import built_in
@@ -106,7 +107,9 @@ def test_a_killed_training_buys_only_what_was_in_flight_and_ends_as_an_unbroken_
             server.wait_for("billed", needed * 3 // 4, timeout=120)
             process.kill()
         assert server.ledger()["billed"] < needed
+        assert status(broken)["unfinished"] == "`episweep train` did not finish."
         command("resume", broken)
+        assert status(broken)["unfinished"] is None
         assert needed <= server.ledger()["billed"] <= needed + 2
         spent = server.ledger()["billed"]
         command("resume", broken)
