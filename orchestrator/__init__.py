@@ -1,4 +1,4 @@
-"""Sweeps of multi-turn language-model experiments.
+"""Episweep runs sweeps of multi-turn language-model experiments.
 
 The names in `__all__` are the public Python interface. Every submodule is private, unless the manual names it.
 """

@@ -1,4 +1,4 @@
-"""Finds the tasks and commands that the built-in studies declare, without loading their code."""
+"""This module finds the tasks and commands that the built-in studies declare, without loading their code."""
 
 import pkgutil
 from importlib import import_module

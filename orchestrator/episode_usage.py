@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class RoleUsage:
-    """The calls of one role in one episode, summed. Tokens are None if the provider reported none."""
+    """This sums the calls of one role in one episode. Tokens are None if the provider reported none."""
 
     role: str
     calls: int = 0
@@ -20,7 +20,10 @@ class RoleUsage:
 
 @dataclass
 class EpisodeUsage:
-    """One episode. It takes `seconds` if no call waits for quota, and at most `depth` calls one after another."""
+    """This holds what one episode used, role by role.
+
+    It takes `seconds` if no call waits for quota, and at most `depth` calls one after another.
+    """
 
     seed: int
     case: str | None

@@ -1,4 +1,4 @@
-"""The exceptions that users meet."""
+"""This module defines the exceptions that users meet."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,15 +9,15 @@ class ConfigError(Exception):
 
 
 class Refusal(Exception):
-    """The provider blocked the prompt or the model refused it. Recorded, replayed alike and never retried."""
+    """The provider blocked the prompt or the model refused it. This is recorded, replayed alike and never retried."""
 
 
 class ContextOverflow(Exception):
-    """The prompt does not fit the model's context window. Recorded, replayed alike and never retried."""
+    """The prompt does not fit the model's context window. This is recorded, replayed alike and never retried."""
 
 
 class Unscorable(Exception):
-    """Raised by a task when the replies leave nothing to score. The episode counts as failed and is not retried."""
+    """A task raises this when the replies leave nothing to score. The episode counts as failed and is not retried."""
 
 
 class Stopped(Exception):

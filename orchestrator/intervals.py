@@ -1,4 +1,7 @@
-"""Means with 95% intervals. DuckDB reduces the episodes to a few sums, and these formulas finish the job."""
+"""This module gives means their 95% intervals.
+
+DuckDB reduces the episodes to a few sums, and these formulas finish the job.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,7 +43,9 @@ FROM residuals GROUP BY key, metric, n, mean, constant, "binary", magnitude
 
 @dataclass(frozen=True)
 class Moments:
-    """`n` values in clusters. `squares` and `cubes` sum the powers of each cluster's residual.
+    """This holds the sums from which an interval is computed, for `n` values in clusters.
+
+    `squares` and `cubes` sum the powers of each cluster's residual.
 
     A seed draws the same random numbers in every case, so cases are not independent where the seed matters.
     `seed_squares` is how much the totals of the `seeds` vary; independent values would make that `value_squares`.

@@ -1,4 +1,4 @@
-"""Checks and counts a sweep as `run` would, without its lock, its calls or its writes."""
+"""This module checks and counts a sweep as `run` would, without its lock, its calls or its writes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

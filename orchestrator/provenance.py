@@ -1,4 +1,4 @@
-"""What a run keeps of how it was launched."""
+"""This module gathers what a run keeps of how it was launched."""
 
 import platform
 import subprocess

@@ -1,4 +1,4 @@
-"""Plays a task against placeholder replies, to count its calls and measure its prompts without a model.
+"""This module plays a task against placeholder replies, to count its calls and measure its prompts without a model.
 
 Outside its steps a task must be fit to replay at any time, so this is safe as long as it ends at the first step.
 """
@@ -35,7 +35,7 @@ _TIMEOUT_SECONDS = 3.0
 
 
 class _RehearsalOver(BaseException):
-    """Ends a rehearsal. A task that catches `Exception` cannot go on."""
+    """This ends a rehearsal. A task that catches `Exception` cannot go on."""
 
 
 def cap_of(sampling: Mapping[str, Any]) -> int | None:
@@ -84,7 +84,7 @@ def _play_all(hosts: Sequence["_RehearsalHost"]) -> list[list[EpisodeUsage]]:
 
 
 class _RehearsalHost:
-    """Stands in for a worker."""
+    """This stands in for a worker."""
 
     def __init__(self, project: Project, cell: Cell, reply_tokens: int) -> None:
         self._project, self._cell, self._reply_tokens = project, cell, reply_tokens
@@ -154,6 +154,8 @@ class _RehearsalHost:
 
 @dataclass
 class _RehearsalChannel:
+    """This passes one agent's calls to the rehearsal's host."""
+
     host: _RehearsalHost
     role: str
     model: str

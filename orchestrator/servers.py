@@ -1,4 +1,4 @@
-"""Warns when a sweep's cells were played on another server than the one that their model goes to now.
+"""This module warns when a sweep's cells were played on another server than the one that their model goes to now.
 
 The address is no part of an episode's id, so such a sweep would pass off one server's results as another's.
 """

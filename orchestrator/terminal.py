@@ -1,4 +1,4 @@
-"""Text for a terminal, where control codes from a model or a provider must do nothing."""
+"""This module prints text to a terminal, where control codes from a model or a provider must do nothing."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""Decides what becomes of a run's episodes once an upgrade of Episweep has raised a built-in study's version.
+"""This module decides what becomes of a run's episodes once an upgrade has raised a built-in study's version.
 
 The old rules are gone, and the new ones give other ids, so going on means buying the ended episodes again. The user
 did not ask for that. So finished work stands as it is, and unfinished work waits for `accept_changes=true`.
@@ -33,7 +33,7 @@ CONSENT = "accept_changes=true"
 
 @dataclass
 class UpgradeChoice:
-    """The `cells` to play, and the `counts` by state of the older episodes that are left as they are.
+    """This holds the `cells` to play, and the `counts` by state of the older episodes that are left as they are.
 
     `offers` say what it would cost to play those anew, where they are not all done.
     """
@@ -67,7 +67,7 @@ class UpgradeChoice:
 
 
 class Upgrade:
-    """One command's view of the cells that a run holds at another version of their built-in task."""
+    """This decides, for one command, about the cells that a run holds at another version of their built-in task."""
 
     def __init__(self, project: Project, folder: Path) -> None:
         self._project, self._folder, self._plan = project, folder, project.plan

@@ -1,4 +1,4 @@
-"""Says each warning once, and keeps it with the run, so that `status` and `report` can show it later."""
+"""This module says each warning once, and keeps it with the run, so that `status` and `report` can show it later."""
 
 from collections.abc import Hashable
 from contextlib import suppress
@@ -12,7 +12,10 @@ _MOST_STORED = 200
 
 
 class Warnings:
-    """The warnings of one command or session. `texts` has those given so far. A `quiet` one prints nothing."""
+    """This gives the warnings of one command or session, each only once.
+
+    `texts` has those given so far. A `quiet` one prints nothing.
+    """
 
     def __init__(self) -> None:
         self.quiet = False

@@ -1,1 +1,1 @@
-"""What the author of a task or study writes against."""
+"""This package holds what the author of a task or study writes against."""

@@ -1,4 +1,4 @@
-"""What a model call returns."""
+"""This module defines what a model call returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ SIGNED = "signed_reasoning"
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Tokens as the provider reported them. Input includes the cached tokens, and output includes reasoning."""
+    """This counts a call's tokens as the provider reported them.
+
+    Input includes the cached tokens, and output includes reasoning.
+    """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -23,7 +26,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """One sample from a model. Tool calls and `logprobs` are in OpenAI's shape, whichever provider gave them.
+    """This is one sample from a model. Tool calls and `logprobs` are in OpenAI's shape, whichever provider gave them.
 
     `text` is empty if the model wrote none, and never holds its thoughts. Those that it shows are in `reasoning`.
     """

@@ -1,4 +1,7 @@
-"""The parts from which a study builds its report and its transcripts. They hold data; Episweep renders them."""
+"""This module defines the parts from which a study builds its report and its transcripts.
+
+They hold data; Episweep renders them.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +28,7 @@ def plain(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Results:
-    """A snapshot of a run's tables, the `KEY=VALUE` options given to `episweep report`, and the run's folder."""
+    """This gives a report a snapshot of a run's tables, its folder, and the options of `episweep report`."""
 
     db: "DuckDBPyConnection"
     options: Mapping[str, str] = field(default_factory=dict)
@@ -44,7 +47,10 @@ class Results:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of plain values. Columns `x`, `x_low` and `x_high` are shown together, as a value and its interval."""
+    """This puts rows of plain values into a report.
+
+    Columns `x`, `x_low` and `x_high` are shown together, as a value and its interval.
+    """
 
     name: str
     title: str
@@ -54,7 +60,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Chart:
-    """A chart of the columns `x` and `y`, with one line, colour or bar for each value of `series`.
+    """This plots the columns `x` and `y` in a report, with one line, colour or bar for each value of `series`.
 
     Columns `<y>_low` and `<y>_high` give intervals. A heatmap colours its cells by `value`.
     A scatter chart joins the points of the series named in `joined`, such as a frontier.
@@ -78,14 +84,14 @@ class Chart:
 
 @dataclass(frozen=True)
 class Note:
-    """A warning or remark that the reader needs in order to trust the figures."""
+    """This adds a warning or remark that the reader needs in order to trust the figures."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Line:
-    """One entry of a transcript. `kind` says what it is, such as "message" or "note"."""
+    """This is one entry of a transcript. `kind` says what it is, such as "message" or "note"."""
 
     speaker: str
     text: str

@@ -1,4 +1,4 @@
-"""The `@task` decorator, and what a study can bring beside its episode function."""
+"""This module defines the `@task` decorator, and what a study can bring beside its episode function."""
 
 import dataclasses
 import inspect
@@ -24,7 +24,10 @@ Baseline = Callable[[Sequence[Message], Mapping[str, Any], random.Random], str]
 
 @dataclass(frozen=True)
 class Setup(Generic[P]):
-    """One cell of a design. Set-ups with the same `group` balance each other, so they get the same seeds."""
+    """This describes one cell of a design.
+
+    Set-ups with the same `group` balance each other, so they get the same seeds.
+    """
 
     params: P
     model: str
@@ -34,12 +37,12 @@ class Setup(Generic[P]):
 
 @dataclass(frozen=True)
 class NoParams:
-    """The parameters of a task whose first argument has no annotation."""
+    """This serves as the parameters of a task whose first argument has no annotation."""
 
 
 @dataclass(frozen=True, eq=False)
 class Task(Generic[P]):
-    """An episode function and what it declares. `docs/tasks.md` describes each field."""
+    """This holds an episode function and what it declares. `docs/tasks.md` describes each field."""
 
     play: Play[P]
     name: str
@@ -75,6 +78,8 @@ class Task(Generic[P]):
 
 
 class _Declarations(TypedDict, total=False):
+    """This lists the keywords of `@task`, for type checkers."""
+
     version: int
     roles: Sequence[str]
     judges: Sequence[str]

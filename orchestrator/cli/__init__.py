@@ -1,4 +1,4 @@
-"""The `episweep` command. A command's module loads only when it runs, so that `--help` is instant."""
+"""This package is the `episweep` command. A command's module loads only when it runs, so that `--help` is instant."""
 
 import codecs
 import os
@@ -34,6 +34,8 @@ COMMANDS = {
 
 
 class _Commands(click.Group):
+    """This finds each command by name, and turns the errors that users meet into messages and exit codes."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

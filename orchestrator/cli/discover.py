@@ -1,4 +1,4 @@
-"""`episweep tasks`, `experiments` and `init`: what there is to run, and a project to start from."""
+"""This module has `episweep tasks`, `experiments` and `init`, which list what can be run and start a project."""
 
 import dataclasses
 import inspect

@@ -1,4 +1,4 @@
-"""`episweep plan`."""
+"""This module has `episweep plan`, which prints a sweep's counts and its likely cost and time."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""The commands that play episodes: `run`, `resume` and `rescore`."""
+"""This module has the commands that play episodes: `run`, `resume` and `rescore`."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""`episweep report` and `episweep compare`."""
+"""This module has `episweep report` and `episweep compare`, which print what a run found."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`episweep show`."""
+"""This module has `episweep show`, which prints one episode's transcript or calls."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`episweep sql`."""
+"""This module has `episweep sql`, which answers a query about a run's tables."""
 
 import sys
 from collections.abc import Iterator

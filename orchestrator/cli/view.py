@@ -1,4 +1,4 @@
-"""`episweep view`."""
+"""This module has `episweep view`, which serves a run to a browser."""
 
 import errno
 import socket

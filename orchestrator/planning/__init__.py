@@ -1,1 +1,1 @@
-"""What `episweep plan` knows before a sweep runs: what is left, and what that may cost and take."""
+"""This package estimates what the episodes that are left of a sweep may cost and take."""

@@ -1,4 +1,4 @@
-"""Turns what is known about episodes into calls, dollars and hours, and finds the limit that binds."""
+"""This module turns what is known about episodes into calls, dollars and hours, and finds the limit that binds."""
 
 import os
 from collections import defaultdict
@@ -32,7 +32,7 @@ Load = defaultdict[Hashable, float]
 
 @dataclass(frozen=True)
 class Work:
-    """The episodes that one cell has yet to play."""
+    """This describes the episodes that one cell has yet to play."""
 
     cell: Cell
     routes: Mapping[str, Route]
@@ -51,7 +51,9 @@ class _PricedModel(NamedTuple):
 
 @dataclass
 class Estimate:
-    """`totals` has `calls`, `usd`, `seconds`, `cpu`, and each `(pool, unit)`. `cells` has the first two by cell.
+    """This holds what the episodes that are left will probably use.
+
+    `totals` has `calls`, `usd`, `seconds`, `cpu`, and each `(pool, unit)`. `cells` has the first two by cell.
 
     `longest` is the time of one episode of the slowest cell, and `depth` its calls in a row through a batch API.
     `held` is the most that one episode reserves for one round of that, and `left` what the budget has.

@@ -1,4 +1,4 @@
-"""Chooses, for each cell, the best that is known about its episodes."""
+"""This module chooses, for each cell, the best that is known about its episodes."""
 
 import time
 from collections import defaultdict
@@ -29,7 +29,10 @@ _MOST_OF_EACH = 50
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """`groups` of episodes stand in for a cell's. Unless they are its own, factors `below` and `above` widen them."""
+    """This holds the `groups` of episodes that stand in for a cell's in an estimate.
+
+    Unless they are its own, factors `below` and `above` widen them.
+    """
 
     basis: str
     groups: Sequence[Sequence[EpisodeUsage]]
@@ -68,7 +71,10 @@ class _TaskEvidence:
 
 
 class EvidenceFinder:
-    """`runs` are the folders, with their plans, whose episodes count. Equal cells get the same `Evidence` object."""
+    """This finds the best evidence for each cell, in earlier episodes or by a rehearsal.
+
+    `runs` are the folders, with their plans, whose episodes count. Equal cells get the same `Evidence` object.
+    """
 
     def __init__(self, project: Project, runs: Mapping[Path, Plan]) -> None:
         self._project = project

@@ -1,4 +1,4 @@
-"""Ranges for the total of some quantity over episodes that are yet to be played."""
+"""This module gives ranges for the total of some quantity over episodes that are yet to be played."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -13,7 +13,10 @@ _WIDEST = log(10)
 
 @dataclass(frozen=True)
 class Range:
-    """`middle` is for comparing ranges, and is never shown: it would be taken for a promise."""
+    """This gives the bounds of an uncertain quantity.
+
+    `middle` is for comparing ranges, and is never shown: it would be taken for a promise.
+    """
 
     low: float = 0.0
     middle: float = 0.0
@@ -33,7 +36,7 @@ def exactly(value: float) -> Range:
 
 @dataclass(frozen=True)
 class Measured:
-    """One cell's values in its ended episodes, with each one's seed and case, and how many episodes are to come."""
+    """This holds one cell's values in its ended episodes, their seeds and cases, and how many episodes are to come."""
 
     values: Sequence[float]
     seeds: Sequence[Hashable]

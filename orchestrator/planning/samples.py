@@ -1,4 +1,4 @@
-"""What earlier episodes used, role by role."""
+"""This module reads what a run's earlier episodes used, role by role."""
 
 from collections import defaultdict
 from contextlib import closing

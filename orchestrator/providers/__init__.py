@@ -1,1 +1,4 @@
-"""How a request reaches a model, what its answer means and what it costs. Retries and limits sit above this."""
+"""This package sends a request to a model, and says what its answer means and what it costs.
+
+Retries and limits sit above this.
+"""

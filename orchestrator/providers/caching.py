@@ -1,4 +1,7 @@
-"""Prompt caching, where it saves money. No text changes, and the engine's record of the prompt stays as it is."""
+"""This module asks for prompt caching where it saves money.
+
+No text changes, and the engine's record of the prompt stays as it is.
+"""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -41,7 +44,10 @@ def takes_cache_keys(endpoint: Endpoint) -> bool:
 
 
 class CacheKeys:
-    """OpenAI caches by itself, on the machine that a key selects, and a machine takes about 15 calls a minute."""
+    """This chooses the cache key for each request to OpenAI.
+
+    OpenAI caches by itself, on the machine that a key selects, and a machine takes about 15 calls a minute.
+    """
 
     def __init__(self) -> None:
         self._keys: OrderedDict[str, str] = OrderedDict()
@@ -68,7 +74,7 @@ class CacheKeys:
 
 @dataclass(slots=True)
 class _SystemPrompt:
-    """A system prompt, which many threads may share."""
+    """This tracks whether the provider has cached a system prompt, which many threads may share."""
 
     at: float
     threads: int = 0  # that began with it and were answered
@@ -78,25 +84,28 @@ class _SystemPrompt:
 
 @dataclass(slots=True)
 class CacheReceipt:
-    """One request of a thread."""
+    """This remembers one request of a thread, so that the next can tell how much of it is cached."""
 
     digests: list[int]
     at: float
     depth: int = 1  # its place in a chain of requests, each of which repeated the start of the one before
     cached: int = 0  # how many of its messages the provider holds once it is answered
-    opening: _SystemPrompt | None = None
-    marks_opening: bool = False
+    prompt: _SystemPrompt | None = None
+    marks_prompt: bool = False
     answered: bool = False
     went_on: bool | None = None
 
 
 class Breakpoints:
-    """Anthropic charges extra to write a prefix, so one is marked only when it is likely to be read again."""
+    """This marks the prefixes that Anthropic is to cache.
+
+    Anthropic charges extra to write a prefix, so one is marked only when it is likely to be read again.
+    """
 
     def __init__(self, clock: Callable[[], float] = monotonic) -> None:
         self._clock = clock
         self._last: OrderedDict[str, CacheReceipt] = OrderedDict()
-        self._openings: OrderedDict[int, _SystemPrompt] = OrderedDict()
+        self._prompts: OrderedDict[int, _SystemPrompt] = OrderedDict()
         self._undecided: deque[CacheReceipt] = deque()
         self._outcomes: Counter[tuple[int, bool]] = Counter()  # by depth, and whether the thread went on
         self._usual_gap = 0.0
@@ -123,8 +132,8 @@ class Breakpoints:
             self._last.move_to_end(thread)
             self._undecided.append(receipt)
         if messages[0].get("role") == "system" and len(parts[0]) >= _SHORTEST_MARKED:
-            self._open(receipt, first=last is None)
-            ends |= {1} if receipt.marks_opening else set()
+            self._note_system_prompt(receipt, first=last is None)
+            ends |= {1} if receipt.marks_prompt else set()
         marked = list(messages)
         for end in ends - {0}:
             marked[end - 1] = _marked(marked[end - 1])
@@ -136,11 +145,11 @@ class Breakpoints:
         receipt.answered = True
         if not billed:  # its retry is not a further turn
             receipt.depth, receipt.cached, receipt.went_on = receipt.depth - 1, 0, True
-        if opening := receipt.opening:
-            opening.threads += billed
-            if receipt.marks_opening:
-                opening.writing = False
-                opening.cached_at = receipt.at if billed else opening.cached_at
+        if prompt := receipt.prompt:
+            prompt.threads += billed
+            if receipt.marks_prompt:
+                prompt.writing = False
+                prompt.cached_at = receipt.at if billed else prompt.cached_at
 
     def _follow(self, last: CacheReceipt, receipt: CacheReceipt, parts: list[str | bytes]) -> set[int]:
         """The lengths of the prefixes to mark: one to read, and one to write."""
@@ -168,15 +177,15 @@ class Breakpoints:
             return depth >= _LONG_THREAD
         return went_on > _WORTHWHILE * (went_on + ended)
 
-    def _open(self, receipt: CacheReceipt, first: bool) -> None:
-        opening = self._openings.setdefault(receipt.digests[0], _SystemPrompt(receipt.at))
-        self._openings.move_to_end(receipt.digests[0])
-        opening.at = receipt.at
-        if receipt.at - opening.cached_at < _LIFETIME:
-            receipt.marks_opening = True
-        elif opening.threads >= _EVIDENCE and not opening.writing:
-            receipt.marks_opening = opening.writing = True
-        receipt.opening = opening if first or receipt.marks_opening else None
+    def _note_system_prompt(self, receipt: CacheReceipt, first: bool) -> None:
+        prompt = self._prompts.setdefault(receipt.digests[0], _SystemPrompt(receipt.at))
+        self._prompts.move_to_end(receipt.digests[0])
+        prompt.at = receipt.at
+        if receipt.at - prompt.cached_at < _LIFETIME:
+            receipt.marks_prompt = True
+        elif prompt.threads >= _EVIDENCE and not prompt.writing:
+            receipt.marks_prompt = prompt.writing = True
+        receipt.prompt = prompt if first or receipt.marks_prompt else None
 
     def _forget(self, now: float) -> None:
         # Nothing says that a thread has ended, so one that stays silent for several usual gaps is taken to have.
@@ -187,7 +196,7 @@ class Breakpoints:
                 receipt.went_on = False
                 self._outcomes[receipt.depth, False] += 1
         _expire(self._last, now)
-        _expire(self._openings, now)
+        _expire(self._prompts, now)
 
 
 def _expire(recent: OrderedDict[Any, Any], now: float) -> None:

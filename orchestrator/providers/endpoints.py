@@ -1,4 +1,4 @@
-"""From a model's name and settings to the place, key and transport of its requests. This runs on the driver."""
+"""This module finds the address, key and transport for a model's name and settings. This runs on the driver."""
 
 import os
 import re
@@ -17,6 +17,8 @@ from episweep.providers.wire import Endpoint
 
 
 class _Provider(NamedTuple):
+    """This says how to reach one provider: its address, the variables for its key, and the package it needs."""
+
     keys: tuple[str, ...]  # variables, in LiteLLM's order of preference
     urls: tuple[str, ...]
     url: str | None = None

@@ -1,4 +1,4 @@
-"""The HTTP connections beneath both transports: one request, whole within its time, or a named failure."""
+"""This module sends the HTTP requests of both transports. Each ends in a whole response or a named failure."""
 
 import socket
 import ssl
@@ -51,7 +51,10 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 class HttpClient:
-    """Connections to one origin. Proxy variables are read once, since aiohttp would read them for each request."""
+    """This sends requests over its connections to one origin.
+
+    Proxy variables are read once, since aiohttp would read them for each request.
+    """
 
     def __init__(self, url: URL, timeout: float, ca_bundle: str | None = None) -> None:
         self._timeout, self._origin, secure = timeout, url.origin(), url.scheme == "https"

@@ -1,4 +1,4 @@
-"""What a call costs, from the user's prices or LiteLLM's table."""
+"""This module works out what a call costs, from the user's prices or LiteLLM's table."""
 
 import re
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ _PLAIN = Terms()
 
 
 class Rates(Struct, frozen=True, dict=True):
-    """USD per million tokens, for a call with more than `above` input tokens."""
+    """This gives the USD per million tokens for a call with more than `above` input tokens."""
 
     input: float
     output: float
@@ -60,7 +60,7 @@ class Rates(Struct, frozen=True, dict=True):
 
 
 class Price(Struct, frozen=True, omit_defaults=True):
-    """One model's rates. Each list runs from the longest context down to `above=0`.
+    """This prices one model's calls by its rates. Each list runs from the longest context down to `above=0`.
 
     `factors` multiply a call's cost at a speed or in a region. An `estimate` is another host's price: it bounds a
     call, and says nothing of what that cost. A `stated` one is the user's, for the calls as they are sent.

@@ -1,4 +1,4 @@
-"""Takes keys out of an answer, in case the provider echoes them."""
+"""This module takes keys out of an answer, in case the provider echoes them."""
 
 import re
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ def secrets_of(endpoint: Endpoint) -> list[str]:
 
 
 class Scrubber:
-    """Call it with an answer to hide the secrets in it, and to cut its error to one line."""
+    """This hides the secrets in an answer, and cuts its error to one line."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._in_errors = sorted({secret for secret in secrets if len(secret) > 3}, key=len, reverse=True)

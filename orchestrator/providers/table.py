@@ -1,4 +1,4 @@
-"""LiteLLM's data files, read in place: importing the package takes seconds and a quarter of a gigabyte."""
+"""This module reads LiteLLM's data files in place. Importing that package takes seconds and a quarter of a gigabyte."""
 
 import re
 from functools import cache

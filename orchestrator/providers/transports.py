@@ -1,4 +1,4 @@
-"""Opens the transport that an endpoint names."""
+"""This module opens the transport that an endpoint names."""
 
 from episweep.providers.wire import Endpoint, Transport
 

@@ -1,4 +1,4 @@
-"""Reads JSON that a provider sent, in which any value can be missing, mistyped or absurd."""
+"""This module reads JSON that a provider sent, in which any value can be missing, mistyped or absurd."""
 
 import json
 import math

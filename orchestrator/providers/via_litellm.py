@@ -1,4 +1,6 @@
-"""The transport for every other provider. LiteLLM translates, and its request goes out over our own connections.
+"""This module is the transport for providers that have no codec here.
+
+LiteLLM translates, and its request goes out over our own connections.
 
 Left alone, LiteLLM resends on some failures, follows redirects, caps a host at 500 connections, reports a 529 as a
 500 and drops the bodies that tell a spent balance from a rate limit. It has no one setting that reaches every
@@ -48,20 +50,25 @@ _OFFLINE = {
 _NO_KEY = "no-key"
 _PER_CONNECTION = frozenset({"host", "connection", "accept-encoding", "content-length", "content-encoding"})
 _NOISE = r"Pydantic serializer warnings|Items? .* `ReadOnly` qualifier"
-# Providers known to go through httpx. For any other, a rehearsal might really be sent.
-_REHEARSED = frozenset({"anthropic", "azure", "gemini", "groq", "openai", "openrouter"})
+# Providers known to go through httpx. For any other, a dry run might really be sent.
+_SAFE_FOR_DRY_RUN = frozenset({"anthropic", "azure", "gemini", "groq", "openai", "openrouter"})
 _importing = Lock()
 
 
 class _OutcomeKnown(BaseException):
-    """The outcome is known. It is no `Exception`, so that LiteLLM cannot catch it and try again."""
+    """This ends LiteLLM's call once the outcome is known.
+
+    It is no `Exception`, so that LiteLLM cannot catch it and try again.
+    """
 
 
 @dataclass
 class _Attempt:
+    """This follows one call through LiteLLM, so that the wrapped HTTP client knows whose request it sends."""
+
     transport: "LiteLLMTransport"
     deadline: asyncio.Timeout
-    rehearsal: bool = False
+    dry_run: bool = False
     stream: bool = False
     over: bool = False  # LiteLLM's background tasks inherit the attempt, and may post to the user's own loggers
     sent: set[str] = field(default_factory=set)
@@ -113,6 +120,8 @@ async def open_litellm(endpoint: Endpoint) -> "LiteLLMTransport":
 
 
 class LiteLLMTransport:
+    """This sends one endpoint's requests, as LiteLLM translates them."""
+
     def __init__(self, endpoint: Endpoint, litellm: Any) -> None:
         os.environ.update(endpoint.environment)
         self._endpoint, self._litellm = endpoint, litellm
@@ -168,8 +177,8 @@ class LiteLLMTransport:
 
     async def warm_up(self) -> None:
         """LiteLLM loads much of itself during its first call, which would use up a short timeout."""
-        if self._endpoint.provider in _REHEARSED:
-            attempt = _Attempt(self, asyncio.timeout(None), rehearsal=True)
+        if self._endpoint.provider in _SAFE_FOR_DRY_RUN:
+            attempt = _Attempt(self, asyncio.timeout(None), dry_run=True)
             await self._complete(attempt, [{"role": "user", "content": "Hello"}], {})
 
     async def _complete(self, attempt: _Attempt, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Answer:
@@ -213,7 +222,7 @@ class LiteLLMTransport:
     async def relay(self, attempt: _Attempt, request: Any) -> tuple[int, bytes, Mapping[str, str]]:
         """Send LiteLLM's request, and hand the response back only if it holds a reply."""
         address = str(request.url)
-        if attempt.rehearsal or address in attempt.sent:
+        if attempt.dry_run or address in attempt.sent:
             raise _OutcomeKnown
         attempt.sent.add(address)
         attempt.deadline.reschedule(

@@ -1,4 +1,4 @@
-"""Puts a run's report together: each study's own sections, then the counts and cost that every report has."""
+"""This module puts a run's report together: each study's sections, then the counts and cost that all have."""
 
 import traceback
 from collections import UserDict
@@ -22,6 +22,8 @@ from episweep.storage.folder import has_writer, is_run
 
 @dataclass(frozen=True)
 class Report:
+    """This holds a run's totals and sections, ready to be written in any format."""
+
     title: str
     totals: Totals
     sections: Sequence[Section]
@@ -66,7 +68,7 @@ def _mark_label(label: str, renamed: Mapping[str, str]) -> str:
 
 
 class _Options(UserDict[str, str]):
-    """Notes which options are looked at, so that a misspelt one does not pass in silence."""
+    """This notes which options are looked at, so that a misspelt one does not pass in silence."""
 
     def __init__(self, given: Mapping[str, str]) -> None:
         super().__init__(given)

@@ -1,4 +1,4 @@
-"""The default report: each cell's counts, cost and metric means, and score against cost."""
+"""This module makes the default report: each cell's counts, cost and metric means, and score against cost."""
 
 import re
 from collections.abc import Mapping, Sequence

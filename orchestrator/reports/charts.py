@@ -1,4 +1,4 @@
-"""Draws a `Chart` as SVG, with matplotlib."""
+"""This module draws a `Chart` as SVG, with matplotlib."""
 
 import io
 import math

@@ -1,4 +1,4 @@
-"""The difference between two values of one setting, over episodes that share all other settings, seed and case."""
+"""This module compares two values of one setting, over episodes that share all other settings, seed and case."""
 
 import json
 import re
@@ -29,7 +29,7 @@ paired AS (
 
 @dataclass(frozen=True)
 class Contrast:
-    """`key` at `a` against `key` at `b`, among the cells that have the `fixed` settings."""
+    """This names a comparison: `key` at `a` against `key` at `b`, among the cells that have the `fixed` settings."""
 
     key: str
     a: str

@@ -1,4 +1,4 @@
-"""What every report says about money, failures and the models that answered."""
+"""This module writes what every report says about money, failures and the models that answered."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _MOST_WARNINGS = 10
 
 @dataclass(frozen=True)
 class Totals:
-    """A whole run's counts and money. `cost_usd` is None if no answered call has a price."""
+    """This holds a whole run's counts and money. `cost_usd` is None if no answered call has a price."""
 
     planned: int
     scored: int
@@ -41,7 +41,7 @@ class Totals:
 
 
 class CostSummary:
-    """One pass over `calls`, by model and in all."""
+    """This sums a run's calls and their cost in one pass, by model and in all."""
 
     def __init__(self, results: Results) -> None:
         self._results = results

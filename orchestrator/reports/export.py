@@ -1,4 +1,4 @@
-"""Rows as JSON, which is exact, and as CSV, which is safe to open in a spreadsheet."""
+"""This module writes rows as JSON, which is exact, and as CSV, which is safe to open in a spreadsheet."""
 
 import csv
 import json

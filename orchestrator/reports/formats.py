@@ -1,4 +1,4 @@
-"""A report as plain text, JSON, CSV, Markdown, LaTeX or HTML."""
+"""This module writes a report as plain text, JSON, CSV, Markdown, LaTeX or HTML."""
 
 import dataclasses
 import re

@@ -1,4 +1,4 @@
-"""Aligned columns for a terminal or a pipe. No value is ever cut short, and no number wraps."""
+"""This module aligns columns for a terminal or a pipe. No value is ever cut short, and no number wraps."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ _NARROWEST_TEXT = 32
 
 @dataclass
 class _GridColumn:
-    """The heading and then the values, each as its lines."""
+    """This holds a column's heading and then its values, each as its lines."""
 
     numeric: bool
     cells: list[list[str]]

@@ -1,4 +1,4 @@
-"""HTML. The report's own page and the viewer share these templates and one style sheet."""
+"""This module renders HTML. The report's own page and the viewer share these templates and one style sheet."""
 
 from importlib.resources import files
 

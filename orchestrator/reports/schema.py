@@ -1,4 +1,4 @@
-"""The fields that a run's `params` and `metrics` hold, and how to name them safely in SQL."""
+"""This module finds the fields that a run's `params` and `metrics` hold, and names them safely in SQL."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -17,7 +17,7 @@ _KINDS: dict[str, Kind] = {"double": "number", "bigint": "number", "integer": "n
 
 @dataclass(frozen=True)
 class EpisodeField:
-    """A column of `episodes`, or a leaf of one of its structs."""
+    """This names a column of `episodes`, or a leaf of one of its structs."""
 
     path: tuple[str, ...]
     kind: Kind

@@ -1,4 +1,4 @@
-"""One episode as its reader wants it: its settings, what was said, and every call."""
+"""This module reads one episode for display: its settings, what was said, and every call."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from episweep.reports.compare import flatten
 
 @dataclass(frozen=True)
 class TranscriptEntry:
-    """A line, and the call that it came from or went into, if that is known."""
+    """This pairs a line with the call that it came from or went into, if that is known."""
 
     line: Line
     call: Row | None = None
@@ -24,7 +24,9 @@ class TranscriptEntry:
 
 @dataclass(frozen=True)
 class Transcript:
-    """`episode` is None until the episode has ended, and then also has its cell's `label` and `sampling`.
+    """This holds all that is shown of one episode.
+
+    `episode` is None until the episode has ended, and then also has its cell's `label` and `sampling`.
 
     `note` says why a study's own transcript is not shown.
     """

@@ -1,4 +1,4 @@
-"""How values and tables read to a person. Every format for people starts from these strings."""
+"""This module formats values and tables for a person to read. Every format for people starts from these strings."""
 
 import json
 import math
@@ -16,7 +16,7 @@ MISSING = "\N{EN DASH}"
 
 @dataclass(frozen=True)
 class ShownValue:
-    """One value of a table, and its interval if it has one."""
+    """This holds one formatted value of a table, and its interval if it has one."""
 
     text: str
     interval: str = ""
@@ -27,6 +27,8 @@ class ShownValue:
 
 @dataclass(frozen=True)
 class Column:
+    """This holds one formatted column of a table."""
+
     name: str
     numeric: bool
     entries: list[ShownValue]

@@ -1,4 +1,4 @@
-"""Shows a task's own report one version of the task, since a report pools cells and versions do not mix."""
+"""This module shows a task's own report one version of the task, since a report pools cells and versions do not mix."""
 
 from dataclasses import replace
 

@@ -1,1 +1,1 @@
-"""Reading a run: its tables, status and reports."""
+"""This package reads a run: its tables, its status and its tasks."""

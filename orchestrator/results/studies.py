@@ -1,4 +1,4 @@
-"""Finds the tasks whose reports and transcripts a run's reader needs."""
+"""This module finds the tasks whose reports and transcripts a run's reader needs."""
 
 import os
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Opens a run for SQL."""
+"""This module opens a run for SQL."""
 
 import os
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""From settings to cells: what a sweep asks for, and the ids of its episodes."""
+"""This package turns settings into the cells that a sweep asks for."""

@@ -1,4 +1,4 @@
-"""Inputs by content: files that parameters name, what tasks load, their cases and their code."""
+"""This module stores inputs by content: files that parameters name, what tasks load, their cases and their code."""
 
 import hashlib
 import json
@@ -59,7 +59,7 @@ def lay_out(root: Path, listing: Listing, read: Callable[[str], bytes]) -> None:
 
 
 class Blobs:
-    """Remembers where new inputs are until `save` copies them into the run."""
+    """This remembers where new inputs are until `save` copies them into the run."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""Reads cases for any task from JSON Lines, CSV or Parquet."""
+"""This module reads cases for any task from JSON Lines, CSV or Parquet."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""Makes cells: decides what enters an id, and keeps all that is needed to play a cell again."""
+"""This module makes cells: decides what enters an id, and keeps all that is needed to play a cell again."""
 
 import traceback
 from collections.abc import Callable, Mapping
@@ -26,7 +26,10 @@ Cases = dict[str, tuple[str, dict[str, Any]]]
 
 
 class ModelSpec(Struct, omit_defaults=True):
-    """All about a model that changes results. `twin` tells apart two entries of `models` that are otherwise alike."""
+    """This holds all about a model that changes results.
+
+    `twin` tells apart two entries of `models` that are otherwise alike.
+    """
 
     id: str
     sampling: dict[str, Any] = {}
@@ -34,7 +37,9 @@ class ModelSpec(Struct, omit_defaults=True):
 
 
 class CellSpec(Struct):
-    """What a cell holds beside its columns. `content` is its parameters as they enter the id.
+    """This holds what is needed to play a cell again, beside its columns.
+
+    `content` is its parameters as they enter the id.
 
     Cells that share one of their `groups` balance each other in a design.
     """
@@ -84,7 +89,9 @@ def parameters(task: Task[Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Material:
+class _CellContent:
+    """This holds what one set of parameters brings to a cell: their values, files, inputs and cases."""
+
     params: dict[str, Any]
     content: dict[str, Any]
     files: dict[str, Listing]
@@ -94,11 +101,11 @@ class _Material:
 
 
 class CellMaker:
-    """Makes cells for one plan. Equal settings give the id that the plan already has for them."""
+    """This makes cells for one plan. Equal settings give the id that the plan already has for them."""
 
     def __init__(self, plan: Plan, blobs: Blobs, home: Path | None) -> None:
         self._plan, self._blobs, self._home = plan, blobs, home
-        self._materials: dict[tuple[str, str], _Material] = {}
+        self._contents: dict[tuple[str, str], _CellContent] = {}
         self._listings: dict[Path, Listing] = {}
         self._case_sets: dict[Path | bytes, tuple[str, str]] = {}
         self._setups: dict[str, dict[str, str]] = {}
@@ -113,16 +120,12 @@ class CellMaker:
         **rest: Any,
     ) -> Cell:
         """`rest` holds further fields of the spec."""
-        material = self._material(task, setup.params, case_file)
+        loaded = self._content_of(task, setup.params, case_file)
         model_specs = {name: model_spec(name) for name in [setup.model, *setup.roles.values()]}
-        spec = CellSpec(
-            task.version, material.content, material.files, material.inputs, material.cases, model_specs, **rest
-        )
+        spec = CellSpec(task.version, loaded.content, loaded.files, loaded.inputs, loaded.cases, model_specs, **rest)
         sampling = {name: each.sampling for name, each in model_specs.items()}
         roles = dict(sorted(setup.roles.items()))
-        cell = Cell(
-            "", "", task.name, setup.model, roles, material.params, sampling, material.case_set, {}, setup.group
-        )
+        cell = Cell("", "", task.name, setup.model, roles, loaded.params, sampling, loaded.case_set, {}, setup.group)
         return self.identified(task, cell, spec)
 
     def identified(self, task: Task[Any], cell: Cell, spec: CellSpec) -> Cell:
@@ -150,12 +153,12 @@ class CellMaker:
     def _locate(self, path: Path) -> Path:
         return (self._home / path if self._home and (self._home / path).exists() else path).absolute()
 
-    def _material(self, task: Task[Any], params: Any, case_file: Path | None) -> _Material:
+    def _content_of(self, task: Task[Any], params: Any, case_file: Path | None) -> _CellContent:
         shown = typed.dump(params, "task", lambda path, _: str(self._locate(path)))
         if case_file:
             shown["cases"] = str(case_file := self._locate(case_file))
-        if (key := (task.name, repr(shown))) in self._materials:
-            return self._materials[key]
+        if (key := (task.name, repr(shown))) in self._contents:
+            return self._contents[key]
         files: dict[str, Listing] = {}
         places: dict[str, Path] = {}
 
@@ -178,7 +181,7 @@ class CellMaker:
         if load := task.inputs:
             inputs = self._blobs.add(guarded(task, "inputs", lambda: msgspec.msgpack.encode(dict(load(params)))))
         cases = self._cases(task, params, case_file) if task.cases or case_file else (None, None)
-        return self._materials.setdefault(key, _Material(shown, content, files, inputs, *cases))
+        return self._contents.setdefault(key, _CellContent(shown, content, files, inputs, *cases))
 
     def _cases(self, task: Task[Any], params: Any, file: Path | None) -> tuple[str, str]:
         """The digests of the cases and of their keys. Most cells have the same cases, which are hashed only once."""

@@ -1,4 +1,4 @@
-"""Expands grids into cells. Seeds and cases are not expanded, so the cost does not grow with them."""
+"""This module expands grids into cells. Seeds and cases are not expanded, so the cost does not grow with them."""
 
 import math
 from collections import defaultdict
@@ -51,7 +51,7 @@ class _ModelSpecs:
 
 
 class Expansion:
-    """The cells of one sweep, and the warnings that it deserves."""
+    """This makes the cells of one sweep, and gathers the warnings that it deserves."""
 
     def __init__(self, project: Project, layers: Layers) -> None:
         self.warnings: dict[str, None] = {}
@@ -83,9 +83,9 @@ class Expansion:
         for grid in self._layers.grids:
             chosen = seeds_of(grid.get(_SEED, [0]))
             for cell in self._cells(grid):
-                if (kept := found.setdefault(cell.id, cell)) is not cell:
-                    self.warnings |= dict.fromkeys(key_order.warnings(kept, cell, is_stored=False))
-                kept.seeds = seeds.union(kept.seeds, chosen) if kept.seeds else chosen
+                if (first := found.setdefault(cell.id, cell)) is not cell:
+                    self.warnings |= dict.fromkeys(key_order.warnings(first, cell, is_stored=False))
+                first.seeds = seeds.union(first.seeds, chosen) if first.seeds else chosen
                 groups[cell.id].update(cell.spec["groups"])
         for cell in found.values():
             cell.spec["groups"] = sorted(groups[cell.id])

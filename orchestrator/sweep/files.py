@@ -1,4 +1,4 @@
-"""Reads sweep files, and has Hydra compose them with the groups on the search path."""
+"""This module reads sweep files, and has Hydra compose them with the groups on the search path."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,7 @@
-"""Turns one mapping of settings into grids. A grid gives each key its values, and later keys beat earlier ones."""
+"""This module turns one mapping of settings into grids.
+
+A grid gives each key its values, and later keys beat earlier ones.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,6 +32,8 @@ _SHORTHANDS = [*(f"api.{name}" for name in hints(Api)), "budget.usd", "sampling.
 
 @dataclass(frozen=True)
 class Axis:
+    """This marks values that are to be swept, as against one value that is a list."""
+
     values: Sequence[Any]
 
 

@@ -1,4 +1,4 @@
-"""Gives each task file the modules that lie beside it, as they are on disk now.
+"""This module gives each task file the modules that lie beside it, as they are on disk now.
 
 Python keeps one module for a name, and never reads its file again. So a task imports in the ordinary way only while
 that is sure to give it its own code. Otherwise its modules are loaded afresh, inside a package of their own. Nothing
@@ -131,7 +131,10 @@ def _drop_stale_bytecode(file: Path) -> None:
 
 
 class _Package:
-    """One state of a task's folder, as a package. Inside it, `import prompts` means that package's `prompts`."""
+    """This presents one state of a task's folder as a package.
+
+    Inside it, `import prompts` means that package's `prompts`.
+    """
 
     def __init__(self, name: str, root: Path, own: set[str], code: Mapping[Path, bytes]) -> None:
         self.code = code
@@ -161,6 +164,8 @@ class _Package:
 
 
 class _Finder:
+    """This lets Python's import system find the modules of a task's package."""
+
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name.partition(".")[0] not in _packages:
@@ -172,7 +177,7 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
-    """Runs a file as it was when the task was loaded, and gives it its package's `import`."""
+    """This runs a file as it was when the task was loaded, and gives it its package's `import`."""
 
     def get_code(self, fullname: str) -> CodeType:
         content = self._package().code.get(path := Path(os.fsdecode(self.path)))

@@ -1,4 +1,4 @@
-"""Finds settings that differ only in the order of a mapping's keys.
+"""This module finds settings that differ only in the order of a mapping's keys.
 
 An id ignores that order, and ids cannot change. Yet a model sees it: a schema's order is the order of the answer.
 """

@@ -1,4 +1,4 @@
-"""Lays files, groups, mappings and overrides over each other, giving the grids whose union is the sweep."""
+"""This module lays files, groups, mappings and overrides over each other, giving the grids whose union is the sweep."""
 
 import os
 import re
@@ -25,7 +25,10 @@ _INTERPOLATION = r"It can name any key but `seed`. Write \${ for the signs thems
 
 @dataclass(frozen=True)
 class Layers:
-    """`home` is the sweep file's folder, if there is one. `on_file` names the entries of `models` that files gave."""
+    """This holds a command's settings, laid over each other, as the grids whose union is the sweep.
+
+    `home` is the sweep file's folder, if there is one. `on_file` names the entries of `models` that files gave.
+    """
 
     grids: list[Grid]
     home: Path | None
@@ -195,7 +198,7 @@ def nested(values: Mapping[Key, Any], resolve: bool = True) -> dict[str, Any]:
 
     try:
         config = OmegaConf.create(plain(tree), flags={"allow_objects": True})
-        return _keeping_words(tree, OmegaConf.to_container(config, resolve=True))
+        return _keeping_typed_text(tree, OmegaConf.to_container(config, resolve=True))
     except OmegaConfBaseException as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"Cannot resolve a ${{...}}: {cause}. {_INTERPOLATION}") from error
@@ -216,9 +219,9 @@ def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
         _put(tree[key[-1]], (name,), inner)
 
 
-def _keeping_words(tree: Mapping[str, Any], resolved: Any) -> dict[str, Any]:
+def _keeping_typed_text(tree: Mapping[str, Any], resolved: Any) -> dict[str, Any]:
     return {
-        name: _keeping_words(value, resolved[name])
+        name: _keeping_typed_text(value, resolved[name])
         if isinstance(value, Mapping)
         else (resolved[name] if "${" in repr(value) else value)
         for name, value in tree.items()

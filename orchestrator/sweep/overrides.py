@@ -1,4 +1,4 @@
-"""Reads the value of a `KEY=VALUE` override in Hydra's grammar."""
+"""This module reads the value of a `KEY=VALUE` override in Hydra's grammar."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from episweep.errors import ConfigError
-from episweep.sweep.typed import Word
+from episweep.sweep.typed import OverrideValue
 
 MAX_CELLS = 200_000
 MAX_RANGE = 100_000_000
@@ -85,7 +85,7 @@ def _read(key: str, text: str) -> Sequence[Any]:
     if len(words) != len(items) or "(" in text:
         return items
     return [
-        item if isinstance(item, str | list | dict) else Word(item, word.strip())
+        item if isinstance(item, str | list | dict) else OverrideValue(item, word.strip())
         for item, word in zip(items, words, strict=True)
     ]
 

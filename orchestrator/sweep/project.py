@@ -70,13 +70,13 @@ class Project:
                 for warning in reordered:
                     self.warnings.add(warning)
             picks = {case: seeds.union(old.picks.get(case, ()), each) for case, each in cell.picks.items()}
-            self.plan.cells[cell.id] = kept = msgspec.structs.replace(cell, picks=old.picks | picks, stopped=None)
+            self.plan.cells[cell.id] = merged = msgspec.structs.replace(cell, picks=old.picks | picks, stopped=None)
             if cell.seeds:
-                kept.seeds, kept.spare = seeds.union(old.seeds, old.spare, cell.seeds, cell.spare), ()
+                merged.seeds, merged.spare = seeds.union(old.seeds, old.spare, cell.seeds, cell.spare), ()
             else:
-                kept.seeds, kept.spare = old.seeds, old.spare
+                merged.seeds, merged.spare = old.seeds, old.spare
                 # Single episodes do not reopen the decision that left those seeds unplayed.
-                kept.stopped = old.stopped if old.spare else None
+                merged.stopped = old.stopped if old.spare else None
             models |= cell.sampling.keys()
         self.settings.apply_to(models)
         self.plan.settings = msgspec.to_builtins(self.stored)

@@ -1,4 +1,4 @@
-"""Hashes what a task that was handed over as a function can reach: helpers, globals, closures and defaults.
+"""This module hashes what a task that was handed over as a function can reach: helpers, globals, closures and defaults.
 
 Such a task has no file that could be watched: its script also holds the sweep, which may change freely. Only hashes
 leave this module, since a global may hold a key. Equal values give equal hashes in every process.
@@ -52,7 +52,7 @@ def hashes_of(task: Task[Any]) -> dict[str, str]:
 
     Cases, inputs and the defaults of parameters are left out, because they enter the episodes' ids.
     """
-    return _Walk(task).hashes
+    return _Hasher(task).hashes
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> set[str]:
@@ -68,7 +68,9 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-class _Walk:
+class _Hasher:
+    """This visits and hashes all that a task can reach."""
+
     def __init__(self, task: Task[Any]) -> None:
         self.hashes: dict[str, str] = {}
         self._home = getattr(inspect.unwrap(task.play), "__globals__", {})

@@ -1,4 +1,4 @@
-"""Finds a task, and the user's modules that it needs."""
+"""This module finds a task, and the user's modules that it needs."""
 
 import ast
 import inspect
@@ -25,7 +25,9 @@ given: dict[str, Task[Any]] = {}
 
 
 class TaskSource(Struct):
-    """Where a task comes from. One that is neither built in nor in a file exists only in the user's process.
+    """This records where a task comes from.
+
+    One that is neither built in nor in a file exists only in the user's process.
 
     For a task that was handed over as a function, `reach` has the hashes of all that it can reach in memory.
     `state` names those that it has been seen to change by itself, such as a counter or a cache.

@@ -1,4 +1,4 @@
-"""Fills a dataclass from settings, refusing by name whatever would change its meaning, and turns one back."""
+"""This module fills a dataclass from settings, and turns one back. It refuses whatever would change meaning."""
 
 import dataclasses
 import enum
@@ -23,22 +23,22 @@ _hints: dict[type[Any], dict[str, Any]] = {}
 
 
 @dataclass(frozen=True)
-class Word:
-    """A value from the command line, with the text that was typed: `1.10` is 1.1 to a number but not to a name."""
+class OverrideValue:
+    """This keeps a command-line value with the text that was typed: `1.10` is 1.1 to a number but not to a name."""
 
     value: Any
     text: str
 
 
 class _Mismatch(ConfigError):
-    pass
+    """A value does not fit one type. Another member of a union may still take it."""
 
 
 def plain(value: Any) -> Any:
-    """The value with each `Word` as Hydra reads it."""
+    """The value with each `OverrideValue` as Hydra reads it."""
     if isinstance(value, Mapping):
         return {key: plain(inner) for key, inner in value.items()}
-    return value.value if isinstance(value, Word) else value
+    return value.value if isinstance(value, OverrideValue) else value
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def build(kind: type[T], values: Mapping[str, Any], key: str, base: Any = None, 
 def convert(value: Any, hint: Any, key: str, base: Any = None, whole: bool = False) -> Any:
     """The value as the type `hint`. `base` and `whole` are as in `build`."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    readings = [value.value, value.text] if isinstance(value, Word) else [value]
+    readings = [value.value, value.text] if isinstance(value, OverrideValue) else [value]
     is_union = get_origin(hint) in (typing.Union, types.UnionType)
     # Text is a path only if it can be nothing else.
     options = sorted(get_args(hint), key=lambda option: option is Path) if is_union else [hint]
@@ -135,7 +135,7 @@ def _convert(value: Any, hint: Any, key: str, base: Any, whole: bool) -> Any:
         given = []
         for name, item in value.items():
             # JSON and the command line have only text for keys.
-            readings = Word(_number(name), name) if isinstance(name, str) and names not in (Any, str) else name
+            readings = OverrideValue(_number(name), name) if isinstance(name, str) and names not in (Any, str) else name
             given.append(name := convert(readings, names, f"The key of {key}.{name}"))
             found[name] = convert(item, items, f"{key}.{name}", found.get(name), whole)
         # A mapping that names every key has the user's order. One that changes a few has the default's.
@@ -189,7 +189,7 @@ def describe(hint: Any) -> str:
 
 def dump(value: Any, key: str, path: Callable[[Path, str], Any] = lambda path, _: str(path)) -> Any:
     """The value as JSON can hold it. `path` says what stands for a path."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, Word):
+    if dataclasses.is_dataclass(value) and not isinstance(value, OverrideValue):
         value = {name: getattr(value, name) for name in hints(type(value))}
     if isinstance(value, Mapping):
         return {str(dump(name, key)): dump(inner, f"{key}.{name}", path) for name, inner in value.items()}
@@ -199,7 +199,7 @@ def dump(value: Any, key: str, path: Callable[[Path, str], Any] = lambda path, _
         return path(value, key)
     if hasattr(value, "tolist"):
         return dump(value.tolist(), key, path)
-    if isinstance(value, enum.Enum | Word):
+    if isinstance(value, enum.Enum | OverrideValue):
         return dump(value.value, key, path)
     if isinstance(value, float) and not math.isnan(value):
         return float(value) if math.isfinite(value) else str(value)

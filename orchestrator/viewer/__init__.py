@@ -1,1 +1,1 @@
-"""The read-only web view of a run."""
+"""This package serves a read-only web view of a run."""

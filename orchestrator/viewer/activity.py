@@ -1,4 +1,4 @@
-"""The overview's charts of a run over time."""
+"""This module makes the overview's charts of a run over time."""
 
 from collections.abc import Iterator
 from datetime import timedelta

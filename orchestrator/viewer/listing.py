@@ -1,4 +1,7 @@
-"""The episode list. Its address holds its whole state; names are looked up and values are bound, never pasted in."""
+"""This module filters, sorts and pages the episode list.
+
+Its address holds its whole state; names are looked up and values are bound, never pasted in.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,8 +26,8 @@ _NUMBERS = ("seed", "calls", "input_tokens", "output_tokens", "cost_usd", "unpri
 
 
 @dataclass(frozen=True)
-class Catalogue:
-    """What can be filtered and sorted, which of it is worth a column, and the values of the settings."""
+class ListingFields:
+    """This lists what can be filtered and sorted, which of it is worth a column, and the values of the settings."""
 
     fields: Mapping[str, EpisodeField]
     columns: Sequence[EpisodeField]
@@ -38,7 +41,7 @@ class Catalogue:
         return self.fields[name]
 
 
-def catalogue(results: Results) -> Catalogue:
+def listing_fields(results: Results) -> ListingFields:
     kinds: dict[str, Kind] = {**dict.fromkeys(_TEXTS, "text"), **dict.fromkeys(_NUMBERS, "number")}
     plain = {name: EpisodeField((name,), kind) for name, kind in kinds.items()}
     roles = results.rows("SELECT DISTINCT unnest(map_keys(roles)) AS role FROM cells ORDER BY role")
@@ -58,7 +61,7 @@ def catalogue(results: Results) -> Catalogue:
     varied = [field for field in settings if field.name in chosen]
     (any_of,) = results.rows("SELECT count(case_id) > 0 AS cases, bool_or(status = 'failed') AS failed FROM episodes")
     case = [plain["case_id"]] if any_of["cases"] else []
-    return Catalogue(
+    return ListingFields(
         {field.name: field for field in (*metrics, *settings, *plain.values())},
         [*varied, *case, plain["seed"], *metrics, plain["calls"], plain["cost_usd"]],
         {field.name: [v for v in choices[field.name] if v is not None][:_MOST_CHOICES] for field in varied}
@@ -70,7 +73,10 @@ def catalogue(results: Results) -> Catalogue:
 
 @dataclass(frozen=True)
 class Query:
-    """`beside` is an episode for which the reader is choosing a second one."""
+    """This holds what the reader has asked of the episode list.
+
+    `beside` is an episode for which the reader is choosing a second one.
+    """
 
     filters: tuple[str, ...] = ()
     search: str = ""
@@ -96,7 +102,7 @@ class Query:
         return self.url(filters=(*others, f"{name}={value}"))
 
 
-def condition(text: str, known: Catalogue) -> tuple[str, list[Any]]:
+def condition(text: str, known: ListingFields) -> tuple[str, list[Any]]:
     """A filter such as `metrics.rounds>=3` as SQL and its parameters. `null` stands for no value."""
     if not (parts := _FILTER.fullmatch(text)):
         raise ConfigError(f"Write the filter '{text}' as a field, one of {' '.join(OPERATORS)}, and a value.")
@@ -131,7 +137,7 @@ def matching(results: Results, search: str, prompts: bool) -> None:
     )
 
 
-def source(query: Query, known: Catalogue) -> tuple[str, list[Any]]:
+def source(query: Query, known: ListingFields) -> tuple[str, list[Any]]:
     """The `FROM` and `WHERE` of a list. A search needs `matching` to have run."""
     if len(query.filters) > MOST_FILTERS:
         raise ConfigError(f"A list takes at most {MOST_FILTERS} filters.")
@@ -143,7 +149,7 @@ def source(query: Query, known: Catalogue) -> tuple[str, list[Any]]:
     ]
 
 
-def page(results: Results, query: Query, known: Catalogue) -> list[dict[str, Any]]:
+def page(results: Results, query: Query, known: ListingFields) -> list[dict[str, Any]]:
     rows, parameters = source(query, known)
     by = known.field(query.sort.removeprefix("-"))
     key = f"{by.sql}::DOUBLE" if by.path[0] == "sampling" and by.kind == "number" else by.sql
@@ -162,7 +168,7 @@ def page(results: Results, query: Query, known: Catalogue) -> list[dict[str, Any
     )
 
 
-def filled(rows: Sequence[Mapping[str, Any]], known: Catalogue) -> list[tuple[str, EpisodeField]]:
+def filled(rows: Sequence[Mapping[str, Any]], known: ListingFields) -> list[tuple[str, EpisodeField]]:
     """The columns of a page, by their key in its rows. In a run of many tasks, most are empty on any one page."""
     keyed = ((f"c{index}", field) for index, field in enumerate(known.columns))
     return [

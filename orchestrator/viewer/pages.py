@@ -1,4 +1,4 @@
-"""What each page of the viewer shows. Each function runs in its source's thread, and returns a template's variables."""
+"""This module gathers what each page of the viewer shows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +27,8 @@ _LOADING = Lock()
 
 @dataclass(frozen=True)
 class Pages:
+    """This gives each page's template its variables. Its methods run in the thread of a `SnapshotReader`."""
+
     folder: Path
     _loaded: dict[str, Task[Any]] = field(default_factory=dict)
 
@@ -106,7 +108,7 @@ class Pages:
 
     def episodes(self, snapshot: CachedResults, query: listing.Query) -> Variables:
         results = snapshot.results
-        known = snapshot.keep("catalogue", lambda: listing.catalogue(results))
+        known = snapshot.keep("listing_fields", lambda: listing.listing_fields(results))
         variables = {"query": query, "known": known, "operators": listing.OPERATORS, "size": listing.PAGE_SIZE}
         try:
             rows, parameters = listing.source(query, known)

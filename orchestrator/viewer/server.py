@@ -1,4 +1,4 @@
-"""The viewer's web server: loopback only, GET only, and no address that names a file."""
+"""This module is the viewer's web server: loopback only, GET only, and no address that names a file."""
 
 import asyncio
 import re
@@ -36,6 +36,8 @@ _CHART_HEADERS = {"Content-Security-Policy": f"{_STRICT}; style-src 'unsafe-inli
 
 
 class Viewer:
+    """This answers the browser's requests about one run."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._pages = pages.Pages(folder)

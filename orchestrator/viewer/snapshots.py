@@ -1,4 +1,4 @@
-"""Keeps a recent snapshot of a run, and does all work on it in a thread of its own."""
+"""This module keeps a recent snapshot of a run, and does all work on it in a thread of its own."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ _REST = 4
 
 
 class CachedResults:
-    """A run's tables at one moment, and what was already worked out from them."""
+    """This holds a run's tables at one moment, and what was already worked out from them."""
 
     def __init__(self, results: Results, opening_s: float) -> None:
         self.results = results
@@ -38,7 +38,10 @@ class CachedResults:
 
 
 class SnapshotReader:
-    """A DuckDB connection serves one thread at a time, so slow pages and quick ones have a source each."""
+    """This runs queries on a recent snapshot of a run, in a thread of its own.
+
+    A DuckDB connection serves one thread at a time, so slow pages and quick ones have a reader each.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,7 @@
-"""One codec for each wire format. Calls and batches share them, so a request is the same either way."""
+"""This package has one codec for each wire format.
+
+Calls and batches share them, so a request is the same either way.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +20,10 @@ _KINDS = (ChatCodec, ResponsesCodec, AnthropicCodec, GeminiCodec)
 
 
 class Codecs:
-    """The codecs of one endpoint. An OpenAI model can need one format for some requests and another for the rest."""
+    """This chooses the codec for each request to one endpoint.
+
+    An OpenAI model can need one format for some requests and another for the rest.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint

@@ -1,4 +1,4 @@
-"""What every codec does: write a request in one wire format, and read its reply, whole or streamed."""
+"""This module defines what every codec does: write a request, and read its reply, whole or streamed."""
 
 import re
 from abc import ABC, abstractmethod
@@ -43,7 +43,10 @@ def merged(base: Json, extra: Mapping[str, Any]) -> Json:
 
 
 class Codec(ABC):
-    """Messages and sampling come in OpenAI's Chat Completions shape, which is what tasks write."""
+    """This translates requests into one wire format, and replies out of it.
+
+    Messages and sampling come in OpenAI's Chat Completions shape, which is what tasks write.
+    """
 
     name: ClassVar[str]
     route: ClassVar[str]  # how the path of a request ends

@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, which most other servers speak too."""
+"""This module speaks OpenAI's Chat Completions, as most other servers do too."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,6 +27,8 @@ _Count = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
 
 # The ordinary reply, decoded in one pass. Whatever does not fit these types takes the tolerant path.
 class _Message(Struct, gc=False):
+    """This is the message of an ordinary reply: text, with no tool call or signed reasoning."""
+
     content: str
     reasoning: str | None = None
     reasoning_content: None = None
@@ -40,6 +42,8 @@ class _Message(Struct, gc=False):
 
 
 class _Choice(Struct, gc=False):
+    """This is the one choice of an ordinary reply."""
+
     message: _Message
     finish_reason: Literal["stop", "length"]
     error: None = None
@@ -49,12 +53,16 @@ class _Choice(Struct, gc=False):
 
 
 class _Details(Struct, gc=False):
+    """This holds the token counts that are part of a larger count."""
+
     cached_tokens: _Count = 0
     cache_write_tokens: _Count = 0
     reasoning_tokens: _Count = 0
 
 
 class _TokenCounts(Struct, gc=False):
+    """This is the usage of an ordinary reply."""
+
     prompt_tokens: Annotated[int, Meta(gt=0, le=MOST_TOKENS)]
     completion_tokens: _Count
     total_tokens: _Count = 0
@@ -66,6 +74,8 @@ class _TokenCounts(Struct, gc=False):
 
 
 class _Completion(Struct, gc=False):
+    """This decodes an ordinary reply quickly. Any other fails to fit, and is read field by field."""
+
     choices: tuple[_Choice]
     usage: _TokenCounts
     model: str | None = None
@@ -89,6 +99,8 @@ def openai_credentials(endpoint: Endpoint) -> dict[str, str]:
 
 
 class ChatCodec(Codec):
+    """This writes requests and reads replies in the Chat Completions format."""
+
     name, route = "chat", "chat/completions"
 
     def __init__(self, endpoint: Endpoint) -> None:

@@ -1,4 +1,4 @@
-"""Google's generateContent API for Gemini."""
+"""This module speaks Google's generateContent API for Gemini."""
 
 import mimetypes
 import os
@@ -40,6 +40,8 @@ def resource_of(model: str) -> str:
 
 
 class GeminiCodec(Codec):
+    """This writes requests and reads replies in the generateContent format."""
+
     name, route = "gemini", ":generateContent"
 
     def _credentials(self) -> dict[str, str]:

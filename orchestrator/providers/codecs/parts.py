@@ -1,4 +1,4 @@
-"""Takes a message in OpenAI's shape apart, and puts signed reasoning back between its parts."""
+"""This module takes a message in OpenAI's shape apart, and puts signed reasoning back between its parts."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,9 @@ _SYSTEM = ("system", "developer")
 
 
 class Slot(Struct, array_like=True, gc=False):
-    """One part of a reply, in its place. The message itself holds the text and the tool calls, so a task can edit them.
+    """This records the place of one part of a reply.
+
+    The message itself holds the text and the tool calls, so a task can edit them.
 
     A `thought` is all in `fields`. For a `text` of `length` characters or a `call`, those are the provider's additions.
     """
@@ -28,6 +30,8 @@ class Slot(Struct, array_like=True, gc=False):
 
 
 class _Signed(Struct, gc=False):
+    """This stores a reply's slots, with the wire format in which they can be sent back."""
+
     format: str
     slots: list[Slot]
 

@@ -1,4 +1,7 @@
-"""OpenAI's Responses API. OpenAI stores nothing: the reasoning comes back encrypted, and goes with the history."""
+"""This module speaks OpenAI's Responses API.
+
+OpenAI stores nothing: the reasoning comes back encrypted, and goes with the history.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +18,8 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class ResponsesCodec(Codec):
+    """This writes requests and reads replies in the Responses format."""
+
     name = route = "responses"
 
     def _credentials(self) -> dict[str, str]:

@@ -88,7 +88,7 @@ def test_a_bad_filter_is_explained(address, query, message):
 
 def test_any_filter_gives_rows_or_a_clear_error(quiz):
     with one_run(quiz) as results:
-        known = listing.catalogue(results)
+        known = listing.listing_fields(results)
 
         @given(st.sampled_from(list(known.fields)), st.sampled_from(list(listing.OPERATORS)), st.text("1e.'-nul\x00é"))
         def check(name, operator, value):
