@@ -23,9 +23,10 @@ from dialogue.lines import MAX_TOKENS, SYSTEMS, opening
 from server import OUTPUT_TOKENS, fresh_reply
 
 import episweep
-from episweep.engine.coordinator import Coordinator
-from episweep.engine.state import Link
+from episweep.core import events
+from episweep.core.state import WorkerState
 from episweep.providers.wire import Answer
+from episweep.runtime.loop import Coordinator
 from episweep.storage.records import Asked, Ended
 from episweep.worker.protocol import Done, Orders, Report, Start
 from episweep.worker.worker import tune_process
@@ -59,9 +60,10 @@ def reports_of(start: Start, turns: int, serials: Iterator[int]) -> Iterator[Rep
 
 
 class StandIn:
-    def __init__(self, crew: "StandInCrew", name: str) -> None:
-        self.link = Link(name, self._deliver, capacity=100_000, mortal=True)
-        self._crew, self._serials = crew, itertools.count()
+    def __init__(self, pool: "StandInPool", name: str) -> None:
+        self.state = WorkerState(name, capacity=100_000, is_remote=True)
+        pool.coordinator.workers[self.state] = self._deliver
+        self._pool, self._serials = pool, itertools.count()
         self._inbox: list[bytes] = []
         self._asking: dict[int, Iterator[Report]] = {}
 
@@ -71,44 +73,43 @@ class StandIn:
             asyncio.get_running_loop().call_soon(self._exchange)
 
     def _exchange(self) -> None:
-        crew, began = self._crew, time.thread_time()
+        pool, began = self._pool, time.thread_time()
         inbox, self._inbox = self._inbox, []
         packed = _encode([report for orders in inbox for report in self._obey(_decode_orders(orders))])
-        crew.own_cpu += time.thread_time() - began
-        crew.exchanges += 1
-        crew.coordinator.receive(self.link, _decode_reports(packed))
-        if crew.coordinator.batch.ended >= crew.ending:
+        pool.own_cpu += time.thread_time() - began
+        pool.exchanges += 1
+        pool.coordinator.post(events.Reported(self.state, _decode_reports(packed)))
+        if pool.coordinator.machine.workload.ended >= pool.ending:
             os._exit(0)  # as in a crash, the journal is left for the resume to compact
 
     def _obey(self, orders: Orders) -> Iterator[Report]:
-        crew = self._crew
-        crew.turns |= {cell.id: cell.params["turns"] for cell in orders.cells}
-        starts = [start for start in orders.starts if next(crew.starts) < crew.ending]
-        episodes = [reports_of(start, crew.turns[start.cell], self._serials) for start in starts]
+        pool = self._pool
+        pool.turns |= {cell.id: cell.params["turns"] for cell in orders.cells}
+        starts = [start for start in orders.starts if next(pool.starts) < pool.ending]
+        episodes = [reports_of(start, pool.turns[start.cell], self._serials) for start in starts]
         for episode in episodes + [self._asking.pop(serial) for serial in orders.grants + orders.releases]:
             yield (report := next(episode))
             if type(report) is not Ended:
                 self._asking[report.serial] = episode
 
 
-class StandInCrew:
-    """Takes the place of the local engine's crew. The process dies once `ending` episodes have ended."""
+class StandInPool:
+    """Takes the place of the local engine's pool. The process dies once `ending` episodes have ended."""
 
     ending: float
-    made: "StandInCrew"
+    made: "StandInPool"
 
     def __init__(self, coordinator: Coordinator) -> None:
-        StandInCrew.made, self.starts = self, itertools.count()
+        StandInPool.made, self.starts = self, itertools.count()
         self.turns: dict[str, int] = {}
         self.own_cpu, self.exchanges = 0.0, 0
         tune_process()
         coordinator.store.compact_apart()
         self.coordinator, self.began, self.began_cpu = coordinator, time.perf_counter(), time.process_time()
-        for number in range(WORKERS):
-            coordinator.join(StandIn(self, f"stand-in:{number}").link)
+        self.workers = [StandIn(self, f"stand-in:{number}") for number in range(WORKERS)]
 
-    async def equip(self, *_: Any) -> None:
-        """A stand-in needs nothing."""
+    async def load(self, *_: Any) -> None:
+        self.coordinator.post(*(events.WorkerReady(worker.state) for worker in self.workers))
 
     async def tend(self) -> None:
         loop = asyncio.get_running_loop()
@@ -126,17 +127,17 @@ def main() -> None:
     parser.add_argument("--ending", type=int, default=math.inf, help="die once this many episodes have ended")
     parser.add_argument("overrides", nargs="+")
     given = parser.parse_args()
-    StandInCrew.ending = given.ending
-    with patch("episweep.engine.driver.LocalCrew", StandInCrew):
+    StandInPool.ending = given.ending
+    with patch("episweep.runtime.driver.Driver._open_pool", lambda driver: StandInPool(driver.coordinator)):
         # Nothing is sent to this address.
         summary = episweep.run(
             *harness.DIALOGUE, *harness.METERED, "api.base_url=http://127.0.0.1/v1", *given.overrides
         )
-    crew = StandInCrew.made
+    pool = StandInPool.made
     # Timed to the end, so that compaction cannot fall behind unseen.
-    seconds, cpu = time.perf_counter() - crew.began, time.process_time() - crew.began_cpu
-    others = {"stand_in_cpu": crew.own_cpu, "compaction_cpu": os.times().children_user + os.times().children_system}
-    print(json.dumps({"seconds": seconds, "cpu": cpu, "exchanges": crew.exchanges, **others}))
+    seconds, cpu = time.perf_counter() - pool.began, time.process_time() - pool.began_cpu
+    others = {"stand_in_cpu": pool.own_cpu, "compaction_cpu": os.times().children_user + os.times().children_system}
+    print(json.dumps({"seconds": seconds, "cpu": cpu, "exchanges": pool.exchanges, **others}))
     raise SystemExit(summary.exit_code)
 
 

@@ -21,7 +21,7 @@ class Unscorable(Exception):
 
 
 class Stopped(Exception):
-    """A batch ended early (budget, credit, key, disk, outage or a signal). The run can be resumed."""
+    """A run ended early (budget, credit, key, disk, outage or a signal). The run can be resumed."""
 
     def __init__(self, reason: str, exit_code: int = 3) -> None:
         super().__init__(reason)

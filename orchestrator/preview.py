@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from episweep import servers
-from episweep.engine.agenda import FAILED, Share, divide
-from episweep.engine.checks import check_budget, check_models
-from episweep.engine.history import History
-from episweep.engine.prepare import UNFINISHED, concurrency_of
-from episweep.engine.ray_start import require_ray
-from episweep.engine.routes import Pool, Route, Routes
+from episweep.core.routes import QuotaPool, Route
 from episweep.errors import ConfigError
 from episweep.planning import estimate as estimates
 from episweep.planning.estimate import Estimate, Work
@@ -21,9 +16,16 @@ from episweep.planning.evidence import BASES, OWN, EvidenceFinder
 from episweep.planning.ranges import Range, exactly
 from episweep.results.status import status
 from episweep.runner import folder_of, stored_plan
+from episweep.runtime.checks import check_budget, check_models
+from episweep.runtime.history import History, spend_of
+from episweep.runtime.prepare import concurrency_of
+from episweep.runtime.ray.connection import require_ray
+from episweep.runtime.remaining import FAILED, UNFINISHED, CellWork, divide
+from episweep.runtime.routes import Routes, missing_key
 from episweep.storage.folder import is_run
 from episweep.storage.plan import Cell
 from episweep.storage.plan_tables import labels
+from episweep.storage.spend import stated_loss
 from episweep.sweep import layers
 from episweep.sweep.expand import Expansion
 from episweep.sweep.layers import Setting
@@ -54,6 +56,7 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     runs = {run: stored_plan(run) for run in [folder, *pilots] if is_run(run)}
     with closing(History(folder if is_run(folder) else None)) as history:
         shares, todo = _divide(project, cells, folder, history)
+        totals = history.totals(stated := stated_loss(project.plan, project.operation.budget.lost_usd))
     busy = [cell for cell in cells if todo[cell.id].high]
     routes = Routes().of(project, busy)
     check_models(project, busy, routes)
@@ -68,7 +71,7 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     rows = _rows(shares, works, found)
     used = list(dict.fromkeys(route for each in routes.values() for route in each.values()))
     setups = {cell.setup for cell in cells}
-    spent = sum(row["cost_usd"] for row in history.ledger if row["setup"] in setups)
+    own = spend_of([row for row in totals if row["setup"] in setups])
     cost = None if found.unpriced else found.totals["usd"]
     return {
         "out": str(folder) if project.operation.out else None,
@@ -76,13 +79,13 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
         "episodes": _whole(found.episodes),
         "calls": _whole(found.totals["calls"]),
         "cost_usd": _ends(cost),
-        "spent_usd": spent,
-        "total_usd": _ends(cost and cost + exactly(spent)),
-        "unpriced_calls": sum(row["unpriced"] for row in history.ledger if row["setup"] in setups),
-        "lost_calls": sum(row["lost"] for row in history.ledger if row["setup"] in setups),
-        **_limits(project, found, used, runs, history.total("cost_usd") + history.total("held_usd")),
+        "spent_usd": own.cost_usd,
+        "total_usd": _ends(cost and cost + exactly(own.cost_usd)),
+        "unpriced_calls": own.unpriced_calls,
+        "lost_calls": own.lost_calls,
+        **_limits(project, found, used, runs, spend_of(totals, stated).counted_usd),
         "rests_on": _rests_on(works),
-        "missing_keys": {route.name: variable for route in used if (variable := route.missing_key())},
+        "missing_keys": {route.name: variable for route in used if (variable := missing_key(route))},
         "unknown_prices": [route.name for route in used if not route.price],
         "warnings": [*expansion.warnings, *project.warnings.texts],
         "cells": rows,
@@ -91,7 +94,7 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
 
 def _divide(
     project: Project, cells: Sequence[Cell], folder: Path, history: History
-) -> tuple[list[Share], dict[str, Range]]:
+) -> tuple[list[CellWork], dict[str, Range]]:
     """Each cell's counts, and how many of its episodes will be paid for. One that is replayed may cost nothing."""
     least = most = cells
     if (precision := project.operation.precision).metric and precision.half_width:
@@ -111,7 +114,7 @@ def _divide(
     return shares, todo
 
 
-def _rows(shares: Sequence[Share], works: Sequence[Work], found: Estimate) -> list[dict[str, Any]]:
+def _rows(shares: Sequence[CellWork], works: Sequence[Work], found: Estimate) -> list[dict[str, Any]]:
     bases, rows = {work.cell.id: work.evidence.basis for work in works}, []
     for share, label in zip(shares, labels([share.cell for share in shares]), strict=True):
         cell, counts = share.cell, share.counts
@@ -149,7 +152,7 @@ def _limits(
     }
 
 
-def _quotas(routes: Sequence[Route], runs: Iterable[Path]) -> dict[Pool, list[float | None]]:
+def _quotas(routes: Sequence[Route], runs: Iterable[Path]) -> dict[QuotaPool, list[float | None]]:
     """What the user states, and otherwise what an earlier command learned from the provider's headers."""
     quotas = {route.pool: route.pool.quota.limits[:] for route in routes if route.endpoint and not route.is_batched}
     if unstated := {pool.name: limits for pool, limits in quotas.items() if not all(limits[:2])}:

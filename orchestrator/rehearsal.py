@@ -163,6 +163,3 @@ class _RehearsalChannel:
 
     async def call(self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]) -> Reply:
         return await self.host.answer(self.role, self.model, messages, sampling, defaults)
-
-    def took_text(self, reply: Reply) -> None:
-        """A placeholder is never cut off."""

@@ -12,12 +12,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from episweep.engine.agenda import FAILED, divide
-from episweep.engine.history import History
 from episweep.errors import ConfigError, unknown
-from episweep.limits.precision import MINIMUM, Look, Scores, decide
+from episweep.precision import MINIMUM, Look, Scores, decide
 from episweep.results.tables import connect
 from episweep.runner import Runner, Summary
+from episweep.runtime.history import History
+from episweep.runtime.remaining import FAILED, divide
 from episweep.storage import ids, seeds
 from episweep.storage.folder import is_run
 from episweep.storage.plan import Cell

@@ -14,12 +14,14 @@ from typing import Any
 import msgspec
 
 from episweep import provenance
-from episweep.engine.coordinator import Batch, disk_message
-from episweep.engine.driver import Driver
-from episweep.engine.history import History
-from episweep.engine.prepare import fill, prepare
-from episweep.engine.routes import Routes
+from episweep.core.effects import Notice
+from episweep.core.state import Workload
 from episweep.errors import ConfigError, Stopped
+from episweep.runtime.driver import Driver
+from episweep.runtime.history import History
+from episweep.runtime.loop import disk_message
+from episweep.runtime.prepare import open_ledger, prepare
+from episweep.runtime.routes import Routes
 from episweep.storage.files import StoreError
 from episweep.storage.folder import is_run
 from episweep.storage.manifest import read_manifest
@@ -117,50 +119,52 @@ class Runner:
             raise Stopped(disk_message(store, error)) from error
         return store
 
-    def play(self, cells: Sequence[Cell], config: dict[str, Any], offline: bool = False) -> tuple[Summary, Batch]:
+    def play(self, cells: Sequence[Cell], config: dict[str, Any], offline: bool = False) -> tuple[Summary, Workload]:
         """Play what is missing of cells that were added to the project. An interrupt is raised once all is recorded."""
         with self._turn, closing(History(None if not self._store or self._store.is_empty else self.folder)) as history:
-            project, budget = self.project, self.project.operation.budget.usd
+            project = self.project
             routes = self._driver.routes if self._driver else Routes()
-            batch, outfit, tracks = prepare(project, cells, history, routes, offline)
+            workload, spec = prepare(project, cells, history, routes, offline)
             store = self.save(config)
             if (old := self._driver) and old.engine != project.operation.engine:
                 self._driver = None
                 old.close()
             if not self._driver:
                 self._driver = Driver(store, routes, project.operation.engine, project.warnings, self.resume_hint)
-            driver, purse = self._driver, self._driver.coordinator.purse
-            fill(purse, history, None if offline else budget)
-            driver.coordinator.notices.begin(tracks, history.ledger)
-            if budget is not None and (unknown := history.total("unbounded")):
-                project.warnings.add(f"The budget cannot count {unknown:,} earlier unpriced calls.")
+            driver, ledger = self._driver, open_ledger(project, history, workload)
             with driver.catching_signals():
-                if batch.todo:
-                    driver.play(batch, outfit, project)
-                self._settle(store, batch)
+                if workload.todo:
+                    driver.play(workload, ledger, history, spec, project)
+                self._write_tables(store, workload)
         if driver.signal:
             number, driver.signal = driver.signal, None
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-        is_short = batch.ended < batch.todo or bool(store.failure)
-        counts = batch.planned, batch.scored, batch.failed, batch.planned - batch.scored - batch.failed
-        money = purse.cost_usd, purse.unpriced_calls, purse.lost_calls
-        stopped = (" ".join(batch.reasons) or None) if is_short else None
-        return Summary(
-            self.folder, *counts, *money, stopped, batch.exit_code if stopped else int(batch.failed > 0)
-        ), batch
+        is_short = workload.ended < workload.todo or bool(store.failure)
+        counts = (
+            workload.planned,
+            workload.scored,
+            workload.failed,
+            workload.planned - workload.scored - workload.failed,
+        )
+        money = ledger.spent.cost_usd, ledger.spent.unpriced_calls, ledger.spent.lost_calls
+        stopped = (" ".join(workload.reasons) or None) if is_short else None
+        exit_code = workload.exit_code if stopped else int(workload.failed > 0)
+        return Summary(self.folder, *counts, *money, stopped, exit_code), workload
 
-    def _settle(self, store: Store, batch: Batch) -> None:
+    def _write_tables(self, store: Store, workload: Workload) -> None:
         try:
-            if batch.reasons:
+            for cell, reason in workload.stopped_cells.items():
+                store.plan.cells[cell].stopped = reason
+            if workload.reasons:
                 store.save_plan()
             store.compact_all()
         except OSError as error:
             store.failure = store.failure or error
         if isinstance(store.failure, OSError):
-            batch.reasons[message := disk_message(store, store.failure)] = None
-            batch.exit_code = 3
+            workload.reasons[message := disk_message(store, store.failure)] = None
+            workload.exit_code = 3
             if self._driver:
-                self._driver.coordinator.notices.once(message)
+                self._driver.coordinator.tell(Notice(message, message))
 
     def note(self, record: Noted) -> None:
         with self._turn:

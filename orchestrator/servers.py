@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from episweep.engine.agenda import Share, divide
-from episweep.engine.history import History
-from episweep.engine.prepare import UNFINISHED
-from episweep.engine.routes import Routes
 from episweep.errors import ConfigError
 from episweep.results.tables import connect
+from episweep.runtime.history import History
+from episweep.runtime.remaining import UNFINISHED, CellWork, divide
+from episweep.runtime.routes import Routes
 from episweep.storage import ids
 from episweep.storage.plan import Cell
 from episweep.sweep.project import Project
@@ -30,7 +29,7 @@ def check(project: Project, folder: Path, cells: Sequence[Cell]) -> None:
     with closing(connect(folder)) as db:
         for model, setup, url in db.execute(_ANSWERED).fetchall():
             answered[model, setup].add(url)
-    shares: dict[str, list[Share]] = defaultdict(list)
+    shares: dict[str, list[CellWork]] = defaultdict(list)
     with closing(History(folder)) as history:
         for share in divide(project.plan, cells, history, UNFINISHED):
             for model in share.cell.sampling:

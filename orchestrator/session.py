@@ -1,4 +1,4 @@
-"""What the commands do, for Python: run, resume and rescore a sweep, or hold a run open for batch after batch."""
+"""What the commands do, for Python: run, resume and rescore a sweep, or hold a run open for batch after workload."""
 
 import os
 import re
@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from episweep import servers, unfinished
 from episweep.authoring.report import Results
-from episweep.engine.history import History
-from episweep.engine.prepare import prepare
-from episweep.engine.ray_start import require_ray
-from episweep.engine.routes import Routes
 from episweep.errors import ConfigError, Stopped, unknown
 from episweep.results.tables import connect
 from episweep.runner import Runner, Summary, folder_of, stored_plan
+from episweep.runtime.history import History
+from episweep.runtime.prepare import prepare
+from episweep.runtime.ray.connection import require_ray
+from episweep.runtime.routes import Routes
 from episweep.storage import seeds
 from episweep.storage.folder import RESERVED, is_run
 from episweep.storage.plan import Cell, Plan
@@ -60,7 +60,7 @@ class Played:
 
 
 class Session:
-    """Holds a run open, so that all batches share one limiter, one budget and one set of workers."""
+    """Holds a run open, so that all its plays share one limiter, one budget and one set of workers."""
 
     def __init__(self, *settings: Setting, resume_with: Sequence[str] | None = None, **keywords: Any) -> None:
         self._settings = [*settings, keywords]
@@ -231,16 +231,16 @@ def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, l
     with _reopened(folder, settings, keywords) as runner:
         project = runner.project
         with _watching_state(runner):
-            summary, batch = runner.play(list(project.plan.cells.values()), _operation(runner), offline=True)
+            summary, workload = runner.play(list(project.plan.cells.values()), _operation(runner), offline=True)
         if summary.stopped:
             raise Stopped(summary.stopped, summary.exit_code)
-        scored = batch.ended - len(batch.mismatched)
-        Upgrade(project, runner.folder).note_rescoring(scored, len(batch.mismatched))
-        if not batch.mismatched:
+        scored = workload.ended - len(workload.mismatched)
+        Upgrade(project, runner.folder).note_rescoring(scored, len(workload.mismatched))
+        if not workload.mismatched:
             # Every stored result is now what this code gives, so further episodes can join them.
             project.code.accept()
             runner.save()
-        return scored, batch.mismatched
+        return scored, workload.mismatched
 
 
 def resume_command(folder: Folder) -> tuple[list[str], chdir[str]] | None:

@@ -15,15 +15,15 @@ from pathlib import Path
 import msgspec
 
 from episweep import catalog
-from episweep.engine.agenda import FAILED, divide
-from episweep.engine.history import History
-from episweep.engine.prepare import UNFINISHED
-from episweep.engine.routes import Routes
 from episweep.errors import ConfigError
 from episweep.runner import Summary
+from episweep.runtime.history import History, spend_of
+from episweep.runtime.remaining import FAILED, UNFINISHED, divide
+from episweep.runtime.routes import Routes
 from episweep.storage import seeds
 from episweep.storage.ids import episode_id, split
 from episweep.storage.plan import SUPERSEDED, Cell
+from episweep.storage.spend import stated_loss
 from episweep.sweep.cells import CellMaker
 from episweep.sweep.project import Project
 from episweep.terminal import say
@@ -278,7 +278,8 @@ class Upgrade:
         basis = "what its episodes took" if all(work.evidence.basis == OWN for work in works) else "a rough estimate"
         text = f"{count}, for ${usd.low:,.{digits}f} to ${usd.high:,.{digits}f} by {basis}"
         if (cap := project.operation.budget.usd) is not None:
-            left = max(0, cap - history.total("cost_usd") - history.total("held_usd"))
+            stated = stated_loss(project.plan, project.operation.budget.lost_usd)
+            left = max(0, cap - spend_of(history.totals(stated), stated).counted_usd)
             text += f" (budget.usd has ${left:,.{digits}f} left)"
         return text
 

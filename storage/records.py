@@ -4,8 +4,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from episweep.storage import spend
+
 # A message's role, its text, and the whole of it as JSON if it holds more than those two.
 Text = tuple[str, str | None, str | None]
+# The whole prompt of a probe, which asks whether a model is back.
+PROBE: Text = ("user", "Say OK.", None)
 
 
 class Tally(Struct, array_like=True, gc=False):
@@ -25,10 +29,8 @@ class Tally(Struct, array_like=True, gc=False):
         self.output_tokens += output_tokens or 0
         if cost_usd is not None:
             self.cost_usd = (self.cost_usd or 0) + cost_usd
-        elif status == "lost":
-            self.lost_calls += 1
         else:
-            self.unpriced_calls += 1
+            spend.count_gap(self, status)
 
 
 class Began(Struct, array_like=True, gc=False, tag=1):
@@ -67,6 +69,7 @@ class Asked(Struct, array_like=True, gc=False, tag=2):
     has_documents: bool = False  # files, sound or video, whose tokens do not follow from their bytes
     defaults: tuple[str, ...] = ()  # the keys of `sampling` that are only the task's defaults
     visible_limit: int | None = None  # the task's default output limit, if `max_tokens` comes from that
+    is_probe: bool = False  # its prompt is `PROBE`, and the episode's own request waits
 
 
 class Sent(Struct, array_like=True, gc=False, tag=3):

@@ -13,7 +13,7 @@ from episweep.storage import field_types
 from episweep.storage.files import StoreError
 from episweep.storage.manifest import Field, Manifest
 from episweep.storage.plan import Cell
-from episweep.storage.records import Answered, Asked, Began, Ended, Noted, Record, Sent, Stepped, Tally, Text
+from episweep.storage.records import PROBE, Answered, Asked, Began, Ended, Noted, Record, Sent, Stepped, Tally, Text
 
 _TEXT, _COUNT, _REAL, TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us")
 # They are stored last, so that the columns of format 1 keep their places.
@@ -87,7 +87,7 @@ class Rows:
     def __init__(self) -> None:
         self.replaced: dict[str, set[str]] = defaultdict(set)
         self._calls: list[tuple[Any, ...]] = []
-        self._texts: list[Text] = []
+        self._texts: list[Text] = [PROBE]
         self._prompts: list[list[int]] = []
         self._origins: list[int] = []
         self._steps: list[tuple[Any, ...]] = []
@@ -137,8 +137,8 @@ class Rows:
         who = (asked.episode, tally.rows, asked.agent, asked.role, asked.model)
         how = (sent.reserved_usd, int(sent.at * 1e6), sent.base_url, sent.batch_id, asked.sampling, asked.key, whole)
         self._calls.append(who + astuple(answered)[2:] + how)
-        self._prompts.append(asked.prompt)
-        self._origins.append(origin)
+        self._prompts.append([0] if asked.is_probe else asked.prompt)
+        self._origins.append(0 if asked.is_probe else origin)
         tally.rows += 1
         tally.count(answered.status, answered.cost_usd, answered.input_tokens, answered.output_tokens)
 

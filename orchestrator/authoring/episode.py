@@ -21,7 +21,7 @@ class Case:
 
 
 class Channel(Protocol):
-    """One agent's line to its model."""
+    """One agent's way to its model."""
 
     model: str
     sampling: Mapping[str, Any]
@@ -30,10 +30,6 @@ class Channel(Protocol):
         self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]
     ) -> Awaitable[Reply]:
         """Ask for one sample. `defaults` names the keys of `sampling` that may be fitted to the model."""
-        ...
-
-    def took_text(self, reply: Reply) -> None:
-        """Note that the task gets only this reply's text, and so cannot tell whether it was cut off."""
         ...
 
 
@@ -71,7 +67,6 @@ class Agent:
         if self._has_called_tools:
             prompt = _without_open_tool_calls(prompt)
         answer = await self._channel.call(prompt, self._sampling, self._defaults)
-        self._channel.took_text(answer)
         self._has_called_tools |= bool(answer.tool_calls)
         self.history += question, answer.message
         return answer.text

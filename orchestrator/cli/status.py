@@ -30,6 +30,8 @@ def status(run: str, as_json: bool) -> None:
         "Calls": f"{found['calls']:,}",
         "Spend": spend + (f" of a ${found['budget_usd']:g} budget" if found["budget_usd"] is not None else ""),
         "Lost calls": found["lost_calls"] and _lost(found["lost_reserved_usd"]),
+        "By the bill": found["stated_lost_usd"] is not None
+        and f"lost calls cost ${found['stated_lost_usd']:g} (budget.lost_usd)",
         "Batches": found["batches"] and _batches(found["batches"]),
         "Failures": ", ".join(f"{count:,} {cause}" for cause, count in found["failures"].items()),
         "Waiting for": found["waiting_for"],
@@ -37,7 +39,8 @@ def status(run: str, as_json: bool) -> None:
         "Unfinished": found["unfinished"],
         "To go on": (found["pending"] or found["unfinished"]) and not found["live"] and _next(run),
     }
-    for name, text in [*lines.items(), *(("Warning", text) for text in found["warnings"])]:
+    oldest = [("Oldest", _waiting(**episode)) for episode in found["oldest_episodes"]]
+    for name, text in [*lines.items(), *oldest, *(("Warning", text) for text in found["warnings"])]:
         if text:
             click.echo(inert(f"{name:<12}{text}"))
 
@@ -46,6 +49,10 @@ def _state(found: dict[str, Any]) -> str:
     if found["live"]:
         return "running"
     return "stopped" if found["pending"] else "unfinished" if found["unfinished"] else "finished"
+
+
+def _waiting(episode_id: str, waiting_for: str, seconds: float) -> str:
+    return f"{episode_id} has waited {seconds:,.0f} s for {waiting_for}"
 
 
 def _lost(bound: float | None) -> str:

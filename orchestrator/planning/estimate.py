@@ -8,9 +8,9 @@ from math import ceil, inf
 from statistics import fmean
 from typing import NamedTuple
 
-from episweep.engine.routes import Pool, Route
+from episweep.core.quota import UNITS
+from episweep.core.routes import QuotaPool, Route
 from episweep.episode_usage import EpisodeUsage, RoleUsage
-from episweep.limits.quota import UNITS
 from episweep.planning.evidence import OWN, Evidence
 from episweep.planning.ranges import Measured, Range, bracket, exactly, extrapolate
 from episweep.providers import endpoints
@@ -117,8 +117,8 @@ def _measured(work: Work, values: list[float]) -> Measured:
 
 
 def _model(work: Work, name: str) -> _PricedModel:
-    sampling = work.cell.sampling[name]
-    return _PricedModel(work.routes[name], terms_of(sampling), cap_of(sampling))
+    route, sampling = work.routes[name], work.cell.sampling[name]
+    return _PricedModel(route, terms_of(sampling, route.traits.format), cap_of(sampling))
 
 
 def _load(models: Mapping[str, _PricedModel], basis: str, sample: EpisodeUsage) -> Load:
@@ -180,7 +180,7 @@ def _most_waves(found: Estimate, concurrency: int) -> int:
 
 
 def hours(
-    found: Estimate, concurrency: int, engine: Engine, quotas: Mapping[Pool, Sequence[float | None]]
+    found: Estimate, concurrency: int, engine: Engine, quotas: Mapping[QuotaPool, Sequence[float | None]]
 ) -> tuple[Range, str]:
     """The time that the slowest limit allows, and that limit's name."""
     limits = dict(_seconds(found, concurrency, engine, quotas))
@@ -190,7 +190,7 @@ def hours(
 
 
 def _seconds(
-    found: Estimate, concurrency: int, engine: Engine, quotas: Mapping[Pool, Sequence[float | None]]
+    found: Estimate, concurrency: int, engine: Engine, quotas: Mapping[QuotaPool, Sequence[float | None]]
 ) -> Iterator[tuple[str, Range]]:
     totals, cores = found.totals, 1 if engine.name == "local" else engine.workers or os.cpu_count() or 1
     # Latency changes with the provider's load.

@@ -4,9 +4,9 @@ from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
-from episweep.engine.history import IS_FINAL
 from episweep.episode_usage import EpisodeUsage, RoleUsage
 from episweep.results.tables import connect
+from episweep.runtime.history import IS_FINAL
 from episweep.storage import ids
 
 _MOST_IN_ALL = 30_000

@@ -21,6 +21,7 @@ UNSENDABLE = (ConfigError, AttributeError, LookupError, TypeError, ValueError, R
 _GATEWAY_LOSSES = {408, 502, 504, 520, 524}
 # A filter that blocks a reply, or Azure's for a prompt, runs on tokens that are billed.
 _BILLED_BLOCK = re.compile(r'"content_filter"|content filtering')
+_LOADING = re.compile(r"\b(loading|warming up|starting up|initiali[sz]ing|not ready|being loaded)", re.IGNORECASE)
 
 # The first rule that fits decides: its cause, the statuses it holds for (None: any), and what the error says.
 _RULES = [
@@ -135,6 +136,7 @@ def failure(status: int, body: Any, headers: Mapping[str, str]) -> Answer:
     source = f"HTTP {status}" if status >= 300 else "The provider reports"
     answer = Answer(cause, f"{source}: {message or 'no explanation'}", status, retry_after=wait)
     answer.may_be_billed = status in _GATEWAY_LOSSES or (cause == "refusal" and bool(_BILLED_BLOCK.search(said)))
+    answer.is_loading = cause == "temporary" and bool(_LOADING.search(said))
     return answer
 
 

@@ -1,5 +1,6 @@
 """This module sends the HTTP requests of both transports. Each ends in a whole response or a named failure."""
 
+import asyncio
 import socket
 import ssl
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import aiohttp
 import certifi
 from yarl import URL
 
+from episweep.providers.deadlines import Deadlines
 from episweep.providers.wire import Answer
 from episweep.version import __version__
 
@@ -58,6 +60,7 @@ class HttpClient:
 
     def __init__(self, url: URL, timeout: float, ca_bundle: str | None = None) -> None:
         self._timeout, self._origin, secure = timeout, url.origin(), url.scheme == "https"
+        self._deadlines = Deadlines(timeout)
         proxies = {} if proxy_bypass(url.host_port_subcomponent or "") else getproxies()
         proxy = proxies.get(url.scheme) or proxies.get("all")
         self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
@@ -74,31 +77,34 @@ class HttpClient:
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": f"episweep/{__version__}"},
             # Connecting gives up first, so that a request that never left is not booked as lost.
-            timeout=aiohttp.ClientTimeout(total=timeout, connect=min(0.9 * timeout, 60), ceil_threshold=60),
+            timeout=aiohttp.ClientTimeout(total=None, connect=min(0.9 * timeout, 60), ceil_threshold=60),
         )
 
     async def fetch(
         self, method: str, url: URL, headers: Mapping[str, str], data: Any, largest: int = LARGEST_REPLY
     ) -> tuple[int, bytes, Mapping[str, str]]:
         """The status, body and headers. Raises `NoResponse`."""
+        timeout = asyncio.timeout(None)
         try:
-            response = await self._session.request(
-                method, url, data=data, headers=headers, allow_redirects=False, proxy=self._proxy
-            )
-            stream = response.content
-            try:
-                raw = await stream.readany()
-                if not stream.at_eof():
-                    whole = bytearray(raw)
-                    while chunk := await stream.readany():
-                        whole += chunk
-                        if len(whole) > largest:
-                            raise NoResponse("reset", f"The reply is larger than {largest >> 20} MB.")
-                    raw = bytes(whole)
-            except BaseException:
-                response.close()
-                raise
-            response.release()
+            async with timeout:
+                self._deadlines.start(timeout)
+                response = await self._session.request(
+                    method, url, data=data, headers=headers, allow_redirects=False, proxy=self._proxy
+                )
+                stream = response.content
+                try:
+                    raw = await stream.readany()
+                    if not stream.at_eof():
+                        whole = bytearray(raw)
+                        while chunk := await stream.readany():
+                            whole += chunk
+                            if len(whole) > largest:
+                                raise NoResponse("reset", f"The reply is larger than {largest >> 20} MB.")
+                        raw = bytes(whole)
+                except BaseException:
+                    response.close()
+                    raise
+                response.release()
         except _NOT_SENT as error:
             # A proxy's error spells out its address, password included.
             reason = f"the proxy answered {error.status}" if isinstance(error, aiohttp.ClientResponseError) else error
@@ -107,6 +113,8 @@ class HttpClient:
             raise NoResponse("timeout", f"No whole reply within {self._timeout:g} s (api.timeout).") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise NoResponse("reset", f"The connection broke: {type(error).__name__}: {error}") from None
+        finally:
+            self._deadlines.stop(timeout)
         return response.status, raw, response.headers
 
     async def close(self) -> None:

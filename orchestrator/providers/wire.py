@@ -112,8 +112,13 @@ class Answer(Struct, array_like=True, gc=False):
     region: str | None = None
     may_be_billed: bool = False  # a failure that does not show that nothing was charged
     went_silent: bool = False  # lost after a long wait, as when something on the way drops idle connections
+    is_loading: bool = False  # the server says that it is still starting
     warning: str | None = None  # a sentence that follows the model's name
-    opens_thought: bool = False  # a `</think>` without its start showed that the chat template opens the thought
+    opens_thought: bool = False  # its thoughts had no opening tag, so the chat template holds that
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.tool_calls or self.logprobs or (self.text and not self.text.isspace()))
 
 
 class BatchError(Exception):

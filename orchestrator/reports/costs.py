@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from episweep.authoring.report import Note, Results, Row, Table
 from episweep.reports.values import dollars, plural
 from episweep.results.status import episode_counts
+from episweep.storage import spend
 
 _MOST_WARNINGS = 10
 
@@ -45,15 +46,13 @@ class CostSummary:
 
     def __init__(self, results: Results) -> None:
         self._results = results
-        *self._models, self._all = results.rows("""
+        *self._models, self._all = results.rows(f"""
             SELECT model, count(*) AS calls, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens,
                    coalesce(sum(cache_read_tokens), 0) / nullif(sum(input_tokens), 0) AS cache_share,
                    sum(cache_saved_usd) AS cache_saved_usd,
-                   count(*) FILTER (status <> 'lost' AND cost_usd IS NULL) AS unpriced_calls,
+                   {spend.GAPS},
                    if(unpriced_calls > 0, nullif(sum(cost_usd), 0), coalesce(sum(cost_usd), 0)) AS cost_usd,
-                   count(*) FILTER (status = 'lost') AS lost_calls,
-                   count(*) FILTER (status = 'lost' AND reserved_usd IS NULL) AS unbounded,
-                   if(unbounded = 0, sum(reserved_usd) FILTER (status = 'lost'), NULL) AS lost_at_most_usd,
+                   if(lost_calls > 0, lost_reserved_usd, NULL) AS lost_at_most_usd,
                    count(*) FILTER (finish_reason = 'length' AND status = 'ok') AS truncated,
                    min(served_model) <> max(served_model) AS drifted,
                    starts_with(max(served_model), 'scripted/') AS scripted

@@ -12,6 +12,7 @@ from episweep.authoring.task import Task
 from episweep.errors import ConfigError
 from episweep.reports.build import blame
 from episweep.reports.compare import flatten
+from episweep.storage.records import Tally
 
 
 @dataclass(frozen=True)
@@ -80,15 +81,15 @@ class Transcript:
 
     @property
     def usage(self) -> dict[str, Any]:
-        costs = [call["cost_usd"] for call in self.calls if call["cost_usd"] is not None]
-        lost = sum(call["status"] == "lost" for call in self.calls)
-        unpriced = len(self.calls) - len(costs) - lost
+        tally = Tally()
+        for call in self.calls:
+            tally.count(call["status"], call["cost_usd"], call["input_tokens"], call["output_tokens"])
         return {
-            "cost_usd": (sum(costs) or None) if unpriced else sum(costs),
-            "unpriced_calls": unpriced,
-            "lost_calls": lost,
-            "input_tokens": sum(call["input_tokens"] or 0 for call in self.calls),
-            "output_tokens": sum(call["output_tokens"] or 0 for call in self.calls),
+            "cost_usd": (tally.cost_usd or None) if tally.unpriced_calls else tally.cost_usd or 0,
+            "unpriced_calls": tally.unpriced_calls,
+            "lost_calls": tally.lost_calls,
+            "input_tokens": tally.input_tokens,
+            "output_tokens": tally.output_tokens,
         }
 
 

@@ -10,7 +10,7 @@ import msgspec
 from episweep import unfinished
 from episweep.authoring.report import Results
 from episweep.results.tables import connect
-from episweep.storage import dockets, warning_log
+from episweep.storage import batch_receipts, spend, warning_log
 from episweep.storage.folder import has_writer, runs_in
 from episweep.storage.plan import read_plan
 
@@ -19,14 +19,7 @@ _EPISODES = """
         (SELECT coalesce(sum(pending), 0) FROM cells) AS pending
     FROM episodes
 """
-_MONEY = """
-    SELECT count(*) AS calls, sum(cost_usd) AS cost_usd,
-        count(*) FILTER (cost_usd IS NULL AND status != 'lost') AS unpriced_calls,
-        count(*) FILTER (status = 'lost') AS lost_calls,
-        if(bool_or(status = 'lost' AND reserved_usd IS NULL), NULL,
-            coalesce(sum(reserved_usd) FILTER (status = 'lost'), 0)) AS lost_reserved_usd
-    FROM calls
-"""
+_MONEY = f"SELECT count(*) AS calls, sum(cost_usd) AS cost_usd, {spend.GAPS} FROM calls"
 _LONGEST = """
     SELECT max(n) FROM (
         SELECT count(*) AS n FROM calls SEMI JOIN (FROM episodes WHERE status = 'ok') USING (episode_id)
@@ -60,9 +53,11 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
         "unfinished": reason or None,
         "live": bool(live),
         "budget_usd": operation.get("budget", {}).get("usd"),
+        "stated_lost_usd": operation.get("budget", {}).get("lost_usd"),
         **{name: sum(each.get(name, 0) for each in live) for name in ("running", "in_flight", "calls_per_second")},
         "seconds_left": last.get("seconds_left") if live else None,
         "waiting_for": "; ".join(filter(None, (each.get("waiting_for") for each in live))) or None,
+        "oldest_episodes": [episode for each in live for episode in each.get("oldest_episodes", ())],
         "stopped": stopped if found["pending"] and (last or len(runs) == 1) else None,
         "quotas": [quota for each in live or [last] for quota in each.get("quotas", ())],
         "warnings": stored_warnings(Path(folder).expanduser()),
@@ -76,15 +71,15 @@ def stored_warnings(folder: Path) -> list[str]:
 
 def _batches(db: Any, runs: list[Path], pending: int) -> dict[str, Any] | None:
     """The providers' open batches. Their calls have no rows yet. `rounds_left` is None until an episode is scored."""
-    if not (found := [docket for run in runs for docket in dockets.read_all(run)]):
+    if not (found := [receipt for run in runs for receipt in batch_receipts.read_all(run)]):
         return None
     [(longest,)] = db.execute(_LONGEST).fetchall()
-    calls, round = sum(docket.calls for docket in found), min(docket.round for docket in found)
+    calls, round = sum(receipt.calls for receipt in found), min(receipt.round for receipt in found)
     later_waves = max(0, pending - 1) // calls
     return {
         "open": len(found),
         "calls": calls,
-        "reserved_usd": sum(docket.reserved_usd for docket in found),
+        "reserved_usd": sum(receipt.reserved_usd for receipt in found),
         "round": round,
         "rounds_left": longest and max(1, longest - round + 1) + later_waves * longest,
     }

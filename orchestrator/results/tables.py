@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from episweep.errors import ConfigError, Stopped
+from episweep.storage import spend
 from episweep.storage.files import StoreError
 
 if TYPE_CHECKING:
@@ -16,8 +17,10 @@ def connect(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
     from episweep.storage import views
 
     try:
-        return views.connect(Path(folder).expanduser())
+        db = views.connect(Path(folder).expanduser())
     except (StoreError, PermissionError) as error:
         raise ConfigError(str(error)) from error
     except OSError as error:
         raise Stopped(f"Cannot read {folder}: {error}. Check the disk and `ulimit`.") from error
+    db.execute(spend.MACROS)
+    return db

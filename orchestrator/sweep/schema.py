@@ -14,6 +14,12 @@ def _check_positive(config: Any, *names: str) -> None:
             raise ValueError(f"{name} must be a number above 0, not {value}")
 
 
+def _check_not_negative(config: Any, *names: str) -> None:
+    for name in names:
+        if (value := getattr(config, name)) is not None and not value >= 0:
+            raise ValueError(f"{name} cannot be negative")
+
+
 @dataclass(frozen=True)
 class Prices:
     """USD for a million tokens."""
@@ -40,6 +46,7 @@ class Api:
     timeout: float = 600.0
     stream: bool = False
     retries: int = 9
+    outage_wait: float = 3600.0
     transport: Literal["native", "litellm"] | None = None
     rpm: float | None = None
     tpm: float | None = None
@@ -55,10 +62,7 @@ class Api:
 
     def __post_init__(self) -> None:
         _check_positive(self, "timeout", "rpm", "tpm", "input_tpm", "output_tpm", "max_in_flight")
-        if self.retries < 0:
-            raise ValueError("retries cannot be negative")
-        if self.batch_stragglers < 0:
-            raise ValueError("batch_stragglers cannot be negative")
+        _check_not_negative(self, "retries", "outage_wait", "batch_stragglers")
         # Neither message repeats the value, which may be a key.
         if self.key_env is not None and not (self.key_env.isidentifier() and self.key_env.isascii()):
             raise ValueError("key_env is the name of the variable that holds the key, such as MY_KEY, not the key")
@@ -76,8 +80,10 @@ class Api:
 @dataclass(frozen=True)
 class Budget:
     usd: float | None = None
+    lost_usd: float | None = None
 
     def __post_init__(self) -> None:
+        _check_not_negative(self, "lost_usd")
         _check_positive(self, *(["usd"] if self.usd else []))
 
 
@@ -111,11 +117,14 @@ class Operation:
     engine: Engine = field(default_factory=Engine)
     concurrency: int = 1000
     max_calls: int | None = None
+    episode_timeout: float | None = None
+    grace: float = 20.0
     out: str | None = None
     accept_changes: bool = False
 
     def __post_init__(self) -> None:
-        _check_positive(self, "concurrency", "max_calls")
+        _check_positive(self, "concurrency", "max_calls", "episode_timeout")
+        _check_not_negative(self, "grace")
         if self.out == "":
             raise ValueError("out is empty. Name a folder, or leave it out for a new one")
 

@@ -12,7 +12,7 @@ import msgspec
 
 from episweep.errors import ConfigError
 from episweep.version import __version__
-from episweep.worker.protocol import Orders, Outfit
+from episweep.worker.protocol import InOrder, Orders, WorkerSpec
 from episweep.worker.worker import Worker
 
 # An exchange costs as much as ten calls, so a busy worker lets reports gather for a moment.
@@ -34,6 +34,8 @@ def build() -> str:
 
 
 class Actor:
+    """Runs one worker in a process of the cluster. `home` is the user's, if Ray was started under another."""
+
     def __init__(self, home: str | None) -> None:
         self._home = home
 
@@ -41,31 +43,33 @@ class Actor:
         """The build, the worker's name and how many episodes it can hold. Every release keeps this method."""
         if self._home:
             os.environ["HOME"] = self._home
-        self._ready = asyncio.Event()
+        self._ready, self._orders = asyncio.Event(), InOrder[list[bytes]]()
         self._worker = Worker(self._ready.set)
         return build(), self._worker.name, self._worker.capacity
 
-    async def lacks(self, outfit: bytes) -> list[str]:
-        return self._worker.equipment.lacks(msgspec.msgpack.decode(outfit, type=Outfit))
+    async def lacks(self, spec: bytes) -> list[str]:
+        return self._worker.resources.lacks(msgspec.msgpack.decode(spec, type=WorkerSpec))
 
-    async def equip(self, packed: bytes, blobs: dict[str, bytes]) -> str | None:
+    async def load(self, packed: bytes, blobs: dict[str, bytes]) -> str | None:
         """Gives what is wrong, if anything. Ray would log an exception."""
-        outfit = msgspec.msgpack.decode(packed, type=Outfit)
+        spec = msgspec.msgpack.decode(packed, type=WorkerSpec)
         try:
-            self._worker.equipment.load(outfit, blobs.__getitem__)
-            await self._worker.equipment.connect(outfit.endpoints)
+            self._worker.resources.load(spec, blobs.__getitem__)
+            await self._worker.resources.connect(spec.endpoints)
         except Exception as error:
-            return self._worker.hide_keys(str(error) if isinstance(error, ConfigError) else repr(error))
+            return self._worker.resources.hide_keys(str(error) if isinstance(error, ConfigError) else repr(error))
+        self._worker.watchdog.episode_timeout = spec.episode_timeout
         gc.freeze()
         return None
 
-    async def nudge(self, orders: list[bytes]) -> None:
+    async def obey(self, number: int, orders: list[bytes]) -> None:
         """Takes the orders that arise while an exchange waits for reports."""
-        for each in orders:
-            self._worker.obey(_decode(each))
+        for due in self._orders.take(number, orders):
+            for each in due:
+                self._worker.obey(_decode(each))
 
-    async def exchange(self, orders: list[bytes]) -> bytes:
-        await self.nudge(orders)
+    async def exchange(self, number: int, orders: list[bytes]) -> bytes:
+        await self.obey(number, orders)
         with suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT):
                 await self._ready.wait()

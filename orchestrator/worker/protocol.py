@@ -1,10 +1,11 @@
-"""What the coordinator and a worker exchange, in batches.
+"""What the core and a worker exchange, in batches.
 
 A call is `Asked`, granted, `Done` and released. Only then, with its answer in the journal, does the task see it.
 Every `Start` is answered by exactly one `Ended`.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
@@ -14,8 +15,10 @@ from episweep.storage.records import Asked, Ended, Stepped
 from episweep.sweep.blobs import Listing
 from episweep.sweep.sources import TaskSource
 
+T = TypeVar("T")
 
-class Outfit(Struct):
+
+class WorkerSpec(Struct):
     """What a worker needs before any spending. Endpoints hold keys, so this travels only in calls to the worker."""
 
     sources: dict[str, TaskSource]
@@ -23,6 +26,7 @@ class Outfit(Struct):
     inputs: list[str]
     endpoints: dict[str, Endpoint]
     pickled: dict[str, bytes] = {}
+    episode_timeout: float | None = None
 
 
 class Recorded(Struct, array_like=True, gc=False):
@@ -50,10 +54,33 @@ class Done(Struct, array_like=True, gc=False, tag=0):
     latency: float
 
 
+class Cancelled(Struct, array_like=True, gc=False, tag=8):
+    """The task no longer waits for this call."""
+
+    serial: int
+
+
+class StepStarted(Struct, array_like=True, gc=False, tag=9):
+    episode: str
+    name: str
+
+
+class Muted(Struct, array_like=True, gc=False, tag=10):
+    """Every reply that one of the episode's agents got from this model was empty and cut off. `Ended` follows."""
+
+    episode: str
+    model: str
+
+
+class Warned(Struct, array_like=True, gc=False, tag=11):
+    text: str
+
+
 class Orders(Struct, array_like=True):
-    """Calls are named by serial. `answers` are those that the coordinator obtained without the worker.
+    """Calls are named by serial. `answers` are those that the driver obtained without the worker.
 
     `samplings` has, for a granted call, the sampling to send if that is not what the task asked for.
+    A granted call that is also in `probes` sends a probe with that sampling, in place of its own request.
     """
 
     cells: list[Cell] = []
@@ -64,9 +91,25 @@ class Orders(Struct, array_like=True):
     drops: list[int] = []
     aborts: list[str] = []
     samplings: list[tuple[int, str]] = []
+    probes: list[tuple[int, str]] = []
 
 
-Report = Asked | Done | Stepped | Ended
+Report = Asked | Done | Cancelled | StepStarted | Stepped | Muted | Warned | Ended
+
+
+class InOrder(Generic[T]):
+    """Puts numbered messages back in order. On Ray, a small call can overtake a large one."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._early: dict[int, T] = {}
+
+    def take(self, number: int, message: T) -> Iterator[T]:
+        """The messages that are due, now that this one has come."""
+        self._early[number] = message
+        while self._next in self._early:
+            self._next += 1
+            yield self._early.pop(self._next - 1)
 
 
 def route_key(name: str, id: str) -> str:

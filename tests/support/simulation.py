@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from episweep.limits.precision import Scores, decide
+from episweep.precision import Scores, decide
 
 
 def scores(values, ended=None):

@@ -198,8 +198,8 @@ def _cost_by_role(results: Results, cells: Sequence[Cell]) -> list[Row]:
     for row in results.rows(
         "SELECT cell_id, agent, c.model, count(*) AS calls, "
         "sum(c.input_tokens) AS input_tokens, sum(c.output_tokens) AS output_tokens, sum(c.cost_usd) AS cost_usd, "
-        "count(*) FILTER (c.status <> 'lost' AND c.cost_usd IS NULL) AS unpriced_calls, "
-        "count(*) FILTER (c.status = 'lost') AS lost_calls "
+        "count(*) FILTER (is_unpriced(c.status, c.cost_usd)) AS unpriced_calls, "
+        "count(*) FILTER (is_lost(c.status, c.cost_usd)) AS lost_calls "
         "FROM calls c JOIN cell_episodes e USING (episode_id) GROUP BY ALL"
     ):
         if owner := owners.get(row["cell_id"]):

@@ -67,8 +67,8 @@ def _cost(results: Results, matchups: Sequence[Matchup]) -> Iterator[Table]:
         f"""SELECT {run} AS run_name, cell_id, c.model, if(role = 'extractor', 'extractor', 'player') AS part,
                 count(DISTINCT episode_id) AS games, count(*) AS calls, count(c.cost_usd) AS priced,
                 coalesce(sum(c.cost_usd), 0) AS cost_usd,
-                count(*) FILTER (c.status <> 'lost' AND c.cost_usd IS NULL) AS unpriced_calls,
-                count(*) FILTER (c.status = 'lost') AS lost_calls
+                count(*) FILTER (is_unpriced(c.status, c.cost_usd)) AS unpriced_calls,
+                count(*) FILTER (is_lost(c.status, c.cost_usd)) AS lost_calls
             FROM calls c JOIN episodes USING ({episode_key(run)}) WHERE task = 'negotiation' GROUP BY ALL"""
     ):
         key = settings.get((row.pop("run_name"), row.pop("cell_id")), ""), row.pop("model"), row.pop("part")

@@ -1,0 +1,128 @@
+"""Holds calls until their model, its quota and the budget let them go, oldest episode first."""
+
+import heapq
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from episweep.core.effects import Context
+from episweep.core.episodes import Episodes
+from episweep.core.health import ModelState
+from episweep.core.ledger import Ledger
+from episweep.core.routes import QuotaPool, Route
+from episweep.core.state import Call, CallState, Lane
+from episweep.storage.records import Sent
+
+_Queue = list[tuple[int, int, Call]]
+_MOST_WAITING = 256
+
+
+class Admission:
+    """`queues` has the calls that wait for each quota, and `held` those that wait for a model that is not up."""
+
+    def __init__(self, context: Context, ledger: Ledger, episodes: Episodes) -> None:
+        self.queues: dict[QuotaPool, _Queue] = {}
+        self.held: defaultdict[Route, _Queue] = defaultdict(list)
+        self.backing_off: Counter[Route] = Counter()
+        self.is_short_of_money = False
+        self._context, self._ledger, self._episodes = context, ledger, episodes
+        self._resting: list[tuple[float, int, Call]] = []
+        self._tickets = itertools.count()
+
+    def queue(self, call: Call) -> None:
+        """A probe goes before all else, since every call of its model waits for it."""
+        call.state = CallState.QUEUED
+        order = -1 if call.displaced else call.episode.order
+        heapq.heappush(self.queues.setdefault(call.route.pool, []), (order, next(self._tickets), call))
+
+    def hold(self, call: Call) -> None:
+        call.state = CallState.HELD
+        heapq.heappush(self.held[call.route], (call.episode.order, next(self._tickets), call))
+
+    def take_held(self, route: Route) -> Call | None:
+        """The oldest episode's held call."""
+        held = self.held[route]
+        while held:
+            if (call := heapq.heappop(held)[2]).state is CallState.HELD:
+                return call
+        return None
+
+    def back_off(self, call: Call, until: float) -> None:
+        call.state = CallState.BACKING_OFF
+        self.backing_off[call.route] += 1
+        heapq.heappush(self._resting, (until, next(self._tickets), call))
+
+    def rested(self) -> Iterator[Call]:
+        """The calls whose backoff is over."""
+        while self._resting and self._resting[0][0] <= self._context.now:
+            call = heapq.heappop(self._resting)[2]
+            self.backing_off[call.route] -= 1
+            if call.state is CallState.BACKING_OFF:
+                yield call
+
+    def room(self, lane: Lane) -> int:
+        """How many more episodes the lane should start: enough that its quotas never idle, and no more."""
+        room = _MOST_WAITING
+        for route in lane.routes:
+            if self.held.get(route) and route.health.state is not ModelState.STOPPED:
+                return 0
+            if not route.is_batched:
+                pool, quota = route.pool, route.pool.quota
+                wanted = min(quota.calls_per_second(pool.typical), quota.max_in_flight or math.inf) / 2
+                room = min(room, max(2, int(min(wanted, _MOST_WAITING))) - len(self.queues.get(pool, ())))
+        return room
+
+    def admit(self, cutoff: float) -> float:
+        """Grant every call that may go, and give when to try again. Episodes after `cutoff` get no money."""
+        wait = self._resting[0][0] - self._context.now if self._resting else math.inf
+        self.is_short_of_money = False
+        for pool, queue in sorted(self.queues.items(), key=lambda item: item[1][0][0]):
+            wait = min(wait, self._admit_from(pool, queue, cutoff))
+            if not queue:
+                del self.queues[pool]
+        return self._context.now + wait
+
+    def _admit_from(self, pool: QuotaPool, queue: _Queue, cutoff: float) -> float:
+        ledger, quota, now = self._ledger, pool.quota, self._context.now
+        while queue:
+            order, _, call = queue[0]
+            if call.state is not CallState.QUEUED:
+                heapq.heappop(queue)
+                continue
+            route, usd = call.route, call.max_cost_usd if ledger.is_capped else None
+            if route.health.in_flight >= route.health.window and not call.displaced:
+                heapq.heappop(queue)
+                self.hold(call)
+                continue
+            charge = pool.typical = route.charge(call.asked)
+            if excess := quota.too_large(charge):
+                self._episodes.abort(call.episode, "too_large", f"{excess} Shorten the prompt, or raise the quota.")
+            elif usd and usd > ledger.left_usd:
+                self._episodes.out_of_money(call.episode, usd)
+            elif usd and (order > cutoff or not ledger.allows(usd)):
+                self.is_short_of_money = True
+                break
+            elif wait := quota.wait(charge, now):
+                return wait
+            else:
+                heapq.heappop(queue)
+                call.charge = charge
+                self._grant(call)
+        return math.inf
+
+    def _grant(self, call: Call) -> None:
+        context, asked = self._context, call.asked
+        self._ledger.reserve(call.max_cost_usd)
+        call.state, call.number, call.sent_at = CallState.IN_FLIGHT, call.route.health.send(), context.now
+        if call.first_sent_at is None:
+            call.first_sent_at = context.now
+        context.effects.records.append(
+            Sent(asked.episode, asked.serial, context.wall, call.route.base_url, call.max_cost_usd)
+        )
+        orders = context.effects.orders[call.episode.worker]
+        orders.grants.append(asked.serial)
+        if call.displaced:
+            orders.probes.append((asked.serial, asked.sampling))
+        elif asked.sampling != call.wanted:
+            orders.samplings.append((asked.serial, asked.sampling))

@@ -1,0 +1,115 @@
+"""What the runtime tells the core."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from episweep.core.routes import Route
+from episweep.core.state import Call, Lane, PendingEpisode, ProviderBatch, WorkerState
+from episweep.providers.wire import BatchResults
+from episweep.storage.batch_receipts import BatchEntry, BatchReceipt
+from episweep.storage.records import Tally
+from episweep.worker.protocol import Recorded, Report
+
+
+class Reported(NamedTuple):
+    """A worker's reports, in the order in which it made them."""
+
+    worker: WorkerState
+    reports: Sequence[Report]
+
+
+class WorkerReady(NamedTuple):
+    """A worker holds all that this workload's episodes need."""
+
+    worker: WorkerState
+
+
+class WorkerDraining(NamedTuple):
+    """A worker is to get no further episodes."""
+
+    worker: WorkerState
+
+
+class WorkerLost(NamedTuple):
+    worker: WorkerState
+    why: str
+
+
+class Started(NamedTuple):
+    """The first workers are ready. `open_batches` are those that earlier commands left at their providers."""
+
+    open_batches: Sequence[tuple[BatchReceipt, list[BatchEntry]]] = ()
+
+
+class StopRequested(NamedTuple):
+    """Admit nothing new, and wait for the calls in flight for at most `grace` seconds."""
+
+    reason: str
+    exit_code: int
+    grace: float
+
+
+class JournalBroken(NamedTuple):
+    """The last step's records could not be written, and no later ones will be."""
+
+    reason: str
+
+
+class StorageBehind(NamedTuple):
+    """While compaction lags behind the journal, no episode starts."""
+
+    is_behind: bool
+
+
+class Recalled(NamedTuple):
+    """The totals and recorded answers of episodes that have begun before, by id."""
+
+    lane: Lane
+    episodes: Sequence[PendingEpisode]
+    found: Mapping[str, tuple[Tally, list[Recorded]]]
+
+
+class ModelStopped(NamedTuple):
+    route: Route
+    reason: str
+
+
+class BatchWritten(NamedTuple):
+    """The calls that fit into the batch, and why some others can never be sent. The rest wait for another."""
+
+    batch: ProviderBatch
+    entries: Mapping[Call, BatchEntry]
+    rejected: Mapping[Call, str | None]
+
+
+class BatchSubmitted(NamedTuple):
+    """The submission is over, whatever came of it."""
+
+    batch: ProviderBatch
+
+
+class BatchUnsent(NamedTuple):
+    """The batch does not exist at the provider, so its calls wait again."""
+
+    batch: ProviderBatch
+    may_be_too_large: bool = False
+
+
+class BatchEnded(NamedTuple):
+    """`tallies` has the totals of its episodes that are not in play. `was_cancelled` means by this command."""
+
+    batch: ProviderBatch
+    results: BatchResults
+    tallies: Mapping[str, Tally]
+    was_cancelled: bool = False
+
+
+class BatchClosed(NamedTuple):
+    """The runtime is done with the batch. If it has not ended, it stays open for a later command."""
+
+    batch: ProviderBatch
+
+
+BatchEvent = BatchWritten | BatchSubmitted | BatchUnsent | BatchEnded | BatchClosed
+WorkerEvent = Reported | WorkerReady | WorkerDraining | WorkerLost
+Event = WorkerEvent | BatchEvent | Started | StopRequested | JournalBroken | StorageBehind | Recalled | ModelStopped

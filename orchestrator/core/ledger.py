@@ -1,0 +1,109 @@
+"""The only code that changes money. A call reserves the most that it can cost, so the cap holds whatever comes back."""
+
+import math
+from dataclasses import dataclass
+
+import msgspec
+
+from episweep.core.routes import Route
+from episweep.providers.wire import FINAL, LOST, Answer
+from episweep.storage import spend
+from episweep.storage.records import Answered, Asked
+
+# Money in flight stays under this share of what is left, so that one crash cannot use up the budget.
+_IN_FLIGHT_SHARE = 0.25
+# A crash loses no batch, so batches may hold nearly all. The rest keeps other models going meanwhile.
+_BATCH_SHARE = 0.9
+_ROUNDING = 1e-12
+
+
+@dataclass
+class Spend:
+    """What a run has spent. `held_usd` is what the budget counts for the calls whose cost is not known."""
+
+    cost_usd: float = 0.0
+    held_usd: float = 0.0
+    unpriced_calls: int = 0
+    lost_calls: int = 0
+
+    @property
+    def counted_usd(self) -> float:
+        return self.cost_usd + self.held_usd
+
+    def add(self, status: str, cost_usd: float | None, reserved_usd: float | None) -> float:
+        """Count a call that has ended. Gives what it takes of the budget."""
+        if cost_usd is not None:
+            self.cost_usd += cost_usd
+            return cost_usd
+        spend.count_gap(self, status)
+        self.held_usd += reserved_usd or 0.0
+        return reserved_usd or 0.0
+
+
+class Ledger:
+    """The budget of one workload, which starts from what the run has `spent` before."""
+
+    def __init__(self, cap_usd: float | None, spent: Spend) -> None:
+        self.cap_usd = math.inf if cap_usd is None else cap_usd
+        self.is_capped = cap_usd is not None
+        self.spent = spent
+        self.calls = self.in_flight = 0
+        self._reserved = self._batched = 0.0
+        self._reservations = 0
+
+    @property
+    def left_usd(self) -> float:
+        """What is not yet spent. Calls in flight may still take some of it."""
+        return self.cap_usd - self.spent.cost_usd - self.spent.held_usd
+
+    def allows(self, usd: float) -> bool:
+        """Whether a call that can cost this much may go now."""
+        free = self.left_usd - self._batched
+        return self._reserved + usd <= _IN_FLIGHT_SHARE * free if self._reservations else usd <= free + _ROUNDING
+
+    def allows_batch(self, usd: float) -> bool:
+        free = self.left_usd - self._reserved
+        return self._batched + usd <= _BATCH_SHARE * free or (self._batched < _ROUNDING and usd <= free)
+
+    def reserve(self, usd: float | None) -> None:
+        """A request goes out. `book` must follow."""
+        self.in_flight += 1
+        if usd:
+            self._reserved += usd
+            self._reservations += 1
+
+    def reserve_batched(self, usd: float | None) -> None:
+        self._batched += usd or 0.0
+
+    def release_batched(self, usd: float | None) -> None:
+        self._batched -= usd or 0.0
+
+    def hold(self, usd: float) -> None:
+        """Count a batch that stays open at its provider, and that this workload will not collect."""
+        self.spent.held_usd += usd
+
+    def book(
+        self, asked: Asked, route: Route, reserved_usd: float | None, answer: Answer, latency: float | None, batch: bool
+    ) -> tuple[Answered, float]:
+        """Replace a reservation by the call's cost. Gives the answer's record, and what it takes of the budget."""
+        self.calls += 1
+        self.in_flight -= 1
+        if reserved_usd:
+            self._reservations -= 1
+            self._reserved = self._reserved - reserved_usd if self._reservations else 0.0
+        cost, saved = route.cost(asked, answer, batch)
+        status = "ok" if answer.cause is None else "error"
+        if answer.cause and cost is None and not answer.input_tokens:
+            if answer.cause in LOST or (answer.may_be_billed and answer.cause not in FINAL):
+                status = "lost"
+            elif not answer.may_be_billed:  # the request was turned away
+                cost = 0.0
+        tools = msgspec.json.encode(answer.tool_calls).decode() if answer.tool_calls else None
+        logprobs = msgspec.json.encode(answer.logprobs).decode() if answer.logprobs else None
+        record = Answered(
+            asked.episode, asked.serial, status, answer.cause, answer.error, answer.http_status,
+            answer.text, answer.reasoning, tools, answer.finish_reason, answer.served_model, answer.fingerprint,
+            answer.input_tokens, answer.output_tokens, answer.cache_read_tokens, answer.cache_write_tokens,
+            answer.reasoning_tokens, cost, saved, latency, logprobs, answer.signed,
+        )  # fmt: skip
+        return record, self.spent.add(status, cost, reserved_usd)

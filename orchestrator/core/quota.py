@@ -1,0 +1,163 @@
+"""One limiter for all workers: requests, tokens and calls in flight."""
+
+import math
+from collections.abc import Sequence
+
+from episweep.core.pace import Pace
+
+UNITS = ("requests", "tokens", "input tokens", "output tokens")
+# What a call takes of each unit.
+Charge = tuple[float, float, float, float]
+# Clocks differ, and requests bunch on their way.
+_MARGIN = 0.985
+
+
+class Meter:
+    """Spaces out amounts. The strictest providers allow a burst of one second; this one stays within half of that."""
+
+    __slots__ = ("_at", "_credit", "_debt", "rate")
+
+    def __init__(self, rate: float) -> None:
+        self.rate = rate
+        self._debt = self._credit = self._at = 0.0
+
+    def wait(self, amount: float, now: float) -> float:
+        """Not above 0 if the amount may go. Every call passes here, and `min` and `max` would double its time."""
+        rate = self.rate
+        debt = self._debt - (now - self._at) * rate
+        self._debt = debt = debt if debt > 0.0 else 0.0
+        self._at, quarter = now, rate / 4
+        burst = quarter if amount <= quarter else rate / 2 - amount
+        return (debt - burst if burst > 0.0 else debt) / rate
+
+    def take(self, amount: float) -> None:
+        self._debt += amount
+
+    def correct(self, excess: float, is_last: bool) -> None:
+        """A call took `excess` more than was charged.
+
+        If others have gone since, the provider's second has passed: a refund would be a burst, so it is only a credit.
+        """
+        if is_last:
+            self._debt = max(0.0, self._debt + excess)
+        elif (credit := self._credit - excess) < 0:
+            self._debt, self._credit = self._debt - credit, 0.0
+        elif credit <= 2 * self.rate:
+            self._credit = credit
+        else:
+            self._credit = min(credit, max(2 * self.rate, -4 * excess))
+
+    def fill(self, now: float) -> None:
+        self._debt, self._at = self.rate / 4, now
+
+
+class Quota:
+    """The lower of what the user states and what headers say holds, for each unit; 429s can lower the pace further."""
+
+    def __init__(self, stated: Sequence[float | None], max_in_flight: int | None = None, ramp: bool = True) -> None:
+        self.in_flight = 0
+        self.limits: list[float | None] = [None] * len(UNITS)
+        self.used = [0.0, 0.0]
+        self._advertised: list[float | None] = [None] * len(UNITS)
+        self._meters: dict[int, Meter] = {}
+        self._pace = Pace(ramp and not any(stated))
+        self._pacer = Meter(self._pace.rate)
+        self._paused_until = self._resumed_at = self._changed_at = -math.inf
+        self._refused_at: float | None = None
+        self._pauses = 0
+        self.state(stated, max_in_flight)
+
+    def state(self, stated: Sequence[float | None], max_in_flight: int | None) -> None:
+        self._stated, self.max_in_flight = stated, max_in_flight
+        for unit, pair in enumerate(zip(stated, self._advertised, strict=True)):
+            self.limits[unit] = limit = min((each for each in pair if each), default=None)
+            if limit:
+                self._meters.setdefault(unit, Meter(0)).rate = _MARGIN * limit / 60
+            else:
+                self._meters.pop(unit, None)
+
+    def advertise(self, limits: Sequence[float | None], now: float) -> None:
+        before = list(self.limits)
+        self._advertised = [new or old for new, old in zip(limits, self._advertised, strict=True)]
+        self.state(self._stated, self.max_in_flight)
+        if self.limits != before:
+            self._changed_at, self._refused_at = now, None
+            self._pace.release()
+
+    def wait(self, charge: Charge, now: float) -> float:
+        """Seconds until the call may go; infinite while too many are in flight. If 0, it counts as sent."""
+        if now < self._paused_until:
+            return self._paused_until - now
+        if self.max_in_flight and self.in_flight >= self.max_in_flight:
+            return math.inf
+        pace, pacer, wait = self._pace, self._pacer, 0.0
+        if self._refused_at is not None:
+            # Refusals under the advertised limit mean that others draw on it. They must not starve this run.
+            rates = (
+                limit / 60 / max(amount, 1) for limit, amount in zip(self._advertised, charge, strict=True) if limit
+            )
+            pace.learn(self._refused_at, floor=min(rates, default=0) / 6)
+            self._refused_at, self._resumed_at, pacer.rate = None, now, pace.rate
+            pacer.fill(now)
+        if is_paced := pace.rate < 1e6:
+            pacer.rate = pace.rate
+            wait = pacer.wait(1, now)
+        for unit, meter in self._meters.items():
+            if (longer := meter.wait(charge[unit], now)) > wait:
+                wait = longer
+        if wait > 0:
+            return wait
+        for unit, meter in self._meters.items():
+            meter.take(charge[unit])
+        if is_paced:
+            pacer.take(1)
+        pace.admitted(now)
+        self.in_flight += 1
+        return 0.0
+
+    def settle(self, charged: Charge, actual: Charge | None) -> None:
+        """The call has ended, having taken `actual` if it was served."""
+        self.in_flight -= 1
+        if actual:
+            self._pauses = 0
+            self._pace.succeeded()
+            self.used[0] += 1
+            self.used[1] += actual[1]
+            for unit, meter in self._meters.items():
+                meter.correct(actual[unit] - charged[unit], is_last=not self.in_flight)
+
+    def refuse(self, sent_at: float, retry_after: float | None, now: float) -> float:
+        """A call met a 429. Gives the seconds that it should rest, if the others need not."""
+        self.in_flight -= 1
+        if not self._pace.refused():
+            return retry_after or 1.0
+        if sent_at < self._resumed_at:
+            return retry_after or 0.0
+        if now >= self._paused_until:
+            self._pauses += 1
+            # A refusal that comes with new headers needs no further explanation.
+            if now - self._changed_at > 2:
+                self._refused_at = now
+        backoff = min(0.25 * 2 ** min(self._pauses, 8), 30)
+        self._paused_until = max(self._paused_until, now + (retry_after or backoff))
+        return 0.0
+
+    def too_large(self, charge: Charge) -> str | None:
+        for unit in self._meters:
+            if unit and (limit := self.limits[unit]) and charge[unit] > limit:
+                return f"The call needs about {charge[unit]:.0f} {UNITS[unit]}, and the quota is {limit:.0f} a minute."
+        return None
+
+    def calls_per_second(self, charge: Charge) -> float:
+        return min([self._pace.rate, *(meter.rate / max(charge[unit], 1) for unit, meter in self._meters.items())])
+
+    def binding(self, charge: Charge, now: float) -> str:
+        """What holds calls back now."""
+        if now < self._paused_until:
+            return f"a rate limit, for {self._paused_until - now:.0f} s more"
+        if self.max_in_flight and self.in_flight >= self.max_in_flight:
+            return f"its {self.max_in_flight} calls in flight"
+        for unit, meter in self._meters.items():
+            if meter.rate / max(charge[unit], 1) <= self.calls_per_second(charge):
+                return f"the quota of {self.limits[unit]:,.0f} {UNITS[unit]} a minute"
+        return f"the pace learned so far, {60 * self._pace.rate:,.0f} requests a minute"

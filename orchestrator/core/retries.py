@@ -1,0 +1,159 @@
+"""What follows a temporary failure: another attempt, a wait for the model to come back, or giving up."""
+
+from msgspec.structs import replace
+
+from episweep.core.admission import Admission
+from episweep.core.effects import Context
+from episweep.core.episodes import Episodes
+from episweep.core.health import ModelState
+from episweep.core.notices import Notices, stop_reason
+from episweep.core.routes import Route
+from episweep.core.state import Call, CallState
+from episweep.providers.wire import TEMPORARY, Answer
+from episweep.storage.records import PROBE, Asked
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF, _LONGEST_HINT = 0.25, 20.0, 120.0
+# A provider that asks for a longer wait, or refuses everything for as long, has run out for today.
+LONGEST_RATE_LIMIT = 1800.0
+# A call that went silent has probably been billed, and is likely to take as long again.
+_RETRIES_AFTER_SILENCE = 2
+_RETRIES_OF_A_NEW_ADDRESS = 5
+# A model's only call shows an outage by failing this often.
+_LONE_FAILURES = 3
+_PROBE_SAMPLING = '{"max_tokens":16}'
+
+
+class Retries:
+    """While a model is down, its calls are held, and the oldest of them lends its place to a probe.
+
+    A probe is a request of a few tokens. It costs next to nothing if it is lost, and it tells an outage from a prompt
+    that the server cannot take.
+    """
+
+    def __init__(self, context: Context, episodes: Episodes, admission: Admission, notices: Notices) -> None:
+        self._context, self._episodes, self._admission, self._notices = context, episodes, admission, notices
+        self._probes: dict[Route, Call] = {}
+
+    def rate_limited(self, call: Call, answer: Answer, rest: float) -> None:
+        now, route = self._context.now, call.route
+        self._notices.retrying(route, answer)
+        refused_for = now - max(route.health.served_at, now if call.first_sent_at is None else call.first_sent_at)
+        self._admission.back_off(call, now + rest)
+        if max(answer.retry_after or 0, refused_for) > LONGEST_RATE_LIMIT:
+            self._episodes.stop_model(route, stop_reason(route, "daily_quota", answer.error))
+
+    def failed(self, call: Call, answer: Answer, batch: bool) -> None:
+        now, route, health = self._context.now, call.route, call.route.health
+        self._notices.retrying(route, answer)
+        health.failing.add(call.episode.id)
+        health.says_loading |= answer.is_loading
+        call.failures += 1
+        call.silences += answer.went_silent
+        call.last_failure = answer.cause or "", answer.error
+        call.first_failed_at = now if call.first_failed_at is None else call.first_failed_at
+        if not (batch or call.fails_alone) and self._suggests_outage(call):
+            health.go_down(now, now + self._backoff(1, answer.retry_after))
+        if health.state is ModelState.DOWN:
+            self._admission.hold(call)
+        elif self._is_exhausted(call):
+            self._give_up(call)
+        else:
+            self._admission.back_off(call, now + self._backoff(call.failures, answer.retry_after))
+
+    def _suggests_outage(self, call: Call) -> bool:
+        health = call.route.health
+        if health.ends_a_row_of_failures(call.number):
+            return True
+        is_alone = call.failures >= _LONE_FAILURES and not health.in_flight
+        return health.is_worth_waiting_for and (
+            self._is_exhausted(call) or (is_alone and health.served_at < call.sent_at)
+        )
+
+    def _retries(self, route: Route, cause: str | None) -> int:
+        is_new = cause == "unreachable" and not route.health.is_worth_waiting_for
+        return min(route.api.retries, _RETRIES_OF_A_NEW_ADDRESS) if is_new else route.api.retries
+
+    def _is_exhausted(self, call: Call) -> bool:
+        return call.failures > self._retries(call.route, call.last_failure[0]) or call.silences > _RETRIES_AFTER_SILENCE
+
+    def _backoff(self, failures: int, hint: float | None) -> float:
+        longest = min(_FIRST_BACKOFF * 2 ** min(failures - 1, 10), _LONGEST_BACKOFF)
+        return float(max(longest * self._context.rng.uniform(0.5, 1), min(hint or 0, _LONGEST_HINT)))
+
+    def _give_up(self, call: Call) -> None:
+        (cause, error), health, now = call.last_failure, call.route.health, self._context.now
+        # Replies can come in after the trouble has begun, so only the later half of the retries counts as silence.
+        since = ((call.first_failed_at or now) + now) / 2 if call.failures > 1 else call.sent_at
+        call.state = CallState.HELD
+        if health.served_at < since and (cause == "unreachable" or len(health.failing) > 1):
+            self._episodes.stop_model(call.route, stop_reason(call.route, "outage", error))
+        else:
+            self._episodes.abort(call.episode, cause, f"After {call.failures} attempts: {error}")
+
+    def tend(self) -> float:
+        """Send the probes that are due, and let go of the calls of models that are back. Gives when to look again."""
+        due = float("inf")
+        for route, held in self._admission.held.items():
+            health = route.health
+            if not held or health.state is ModelState.STOPPED:
+                continue
+            if health.state is not ModelState.DOWN:
+                for _ in range(int(min(len(held), health.window - health.in_flight))):
+                    if call := self._admission.take_held(route):
+                        self._admission.queue(call)
+            elif route not in self._probes or self._probes[route].state is CallState.DONE:
+                if self._context.now < health.probe_at:
+                    due = min(due, health.probe_at)
+                elif call := self._admission.take_held(route):
+                    self._probe_with(call)
+        return due
+
+    def _probe_with(self, call: Call) -> None:
+        fitted = call.route.fitter.fit(_PROBE_SAMPLING, ())
+        what = {"sampling": fitted.sampling, "max_tokens": fitted.terms.max_tokens, "size": len(str(PROBE))}
+        plain = {"rich": False, "images": 0, "has_documents": False, "defaults": (), "visible_limit": None}
+        call.displaced, self._probes[call.route] = replace(call.asked, fresh=[]), call
+        self._ask(call, replace(call.displaced, prompt=[], key="probe", is_probe=True, **what, **plain))
+        self._admission.queue(call)
+
+    def _ask(self, call: Call, asked: Asked) -> None:
+        call.asked, call.max_cost_usd = asked, call.route.max_cost(asked)
+        self._context.effects.records.append(asked)
+
+    def probed(self, call: Call, answer: Answer) -> None:
+        """A probe has ended, and the call that carried it is held again. Any answer but a fault shows a live server."""
+        now, route, health = self._context.now, call.route, call.route.health
+        assert call.displaced
+        self._ask(call, call.displaced)
+        call.displaced = None
+        del self._probes[route]
+        self._admission.hold(call)
+        if answer.cause not in TEMPORARY:
+            self._recover(route)
+            return
+        health.failed_probes += 1
+        health.says_loading |= answer.is_loading
+        health.probe_at = now + self._backoff(health.failed_probes + 1, answer.retry_after)
+        if health.is_worth_waiting_for:
+            is_over = now - (now if health.down_since is None else health.down_since) >= route.api.outage_wait
+        else:
+            is_over = health.failed_probes >= self._retries(route, answer.cause)
+        if is_over:
+            self._episodes.stop_model(route, stop_reason(route, "outage", answer.error))
+        elif health.is_worth_waiting_for:
+            self._notices.down(route, answer)
+
+    def _recover(self, route: Route) -> None:
+        was_down = route.health.failed_probes > 0
+        route.health.recover()
+        if was_down:
+            self._notices.back(route)
+        for *_, call in list(self._admission.held[route]):
+            if call.state is CallState.HELD and call.failures:
+                if was_down:  # the failures were not its own
+                    call.failures = call.silences = 0
+                    call.first_failed_at = None
+                elif self._is_exhausted(call):
+                    self._give_up(call)
+                else:
+                    call.fails_alone = True

@@ -1,1 +1,0 @@
-"""When a call may go: the quota and the budget. Nothing here reads a clock or waits."""

@@ -1,0 +1,1 @@
+"""Acts on what the core decides: it commits the records, and then delivers the orders."""

@@ -1,0 +1,147 @@
+"""Steps the core, and acts on its effects under one rule: no order reaches a worker before its record is on disk."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Coroutine, Hashable
+from random import Random
+from typing import Any
+
+from episweep.core import events
+from episweep.core.effects import Effects, Notice
+from episweep.core.ledger import Ledger
+from episweep.core.machine import Machine
+from episweep.core.state import Lane, PendingEpisode, RunState, WorkerState, Workload
+from episweep.runtime.history import History
+from episweep.runtime.provider_batches import BatchRunner
+from episweep.storage.store import Store
+from episweep.terminal import say
+from episweep.warning import Warnings
+from episweep.worker.protocol import Orders
+
+_TEND_EVERY, _SHORTEST_WAIT = 0.05, 0.002
+
+
+class Coordinator:
+    """Plays one workload after another on the event loop. `workers` has the way to hand each worker its orders."""
+
+    def __init__(self, store: Store, warnings: Warnings) -> None:
+        self.store, self.warnings = store, warnings
+        self.workers: dict[WorkerState, Callable[[Orders], None]] = {}
+        self.machine: Machine
+        self._history: History
+        self._batches: BatchRunner
+        self._said: set[Hashable] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: BaseException | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._wakes_at = math.inf
+        self._is_storage_behind = False
+        self._wakeup = asyncio.Event()
+
+    def begin(self, workload: Workload, ledger: Ledger, history: History) -> None:
+        """Take on a workload. Nothing is played before `run`, and only on workers that are ready by then or later."""
+        self.machine, self._history = Machine(workload, ledger, Random()), history
+        self._batches = BatchRunner(self.store, history, self.post, self.tell)
+        self._is_storage_behind = False
+
+    async def run(self) -> None:
+        """Play the workload until nothing more can be done."""
+        workload, loop = self.machine.workload, asyncio.get_running_loop()
+        try:
+            self.post(events.Started(self._batches.left_open()))
+            while workload.state is not RunState.DONE and not self._failure:
+                self._tend_store()
+                self._wakeup.clear()
+                timer = loop.call_later(_TEND_EVERY, self._wakeup.set)
+                await self._wakeup.wait()
+                timer.cancel()
+        finally:
+            workload.state = RunState.DONE
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._failure:
+            raise self._failure
+        if not workload.offline:
+            self._batches.warn_of_open()
+
+    def post(self, *happened: events.Event) -> None:
+        """Step the core with these events. An error in it ends `run`, whoever has called."""
+        try:
+            if not self._failure:
+                self._act(self.machine.step(time.monotonic(), time.time(), happened))
+        except Exception as error:
+            self._failure = error
+            self._wakeup.set()
+
+    def tell(self, notice: Notice) -> None:
+        if notice.is_warning:
+            self.warnings.add(notice.text, notice.key)
+        elif notice.key not in self._said:
+            self._said.add(notice.key)
+            say(notice.text)
+
+    def _act(self, effects: Effects) -> None:
+        is_recorded = not effects.records or self.store.append(effects.records)
+        for worker, orders in effects.orders.items():
+            if deliver := self.workers.get(worker):
+                deliver(orders if is_recorded else Orders(drops=orders.drops, aborts=orders.aborts))
+        for notice in effects.notices:
+            self.tell(notice)
+        for lane, episodes in effects.recalls:
+            self._spawn(self._recall(lane, episodes))
+        for batch in effects.batches:
+            task = self._spawn(self._batches.see_through(batch))
+            task.add_done_callback(lambda _, batch=batch: self.post(events.BatchClosed(batch)))  # type: ignore[misc]
+        self._follow_state(effects)
+        if not is_recorded:
+            self.post(events.JournalBroken(self._disk_failure()))
+
+    def _follow_state(self, effects: Effects) -> None:
+        state = self.machine.workload.state
+        if state is RunState.DONE:
+            self._wakeup.set()
+        elif state is RunState.STOPPING:
+            self._batches.stop(at_once=effects.abandons_batches)
+        if effects.wake_at < self._wakes_at:
+            if self._timer:
+                self._timer.cancel()
+            wait = max(effects.wake_at - time.monotonic(), _SHORTEST_WAIT)
+            self._wakes_at, self._timer = effects.wake_at, asyncio.get_running_loop().call_later(wait, self._wake)
+
+    def _wake(self) -> None:
+        self._wakes_at, self._timer = math.inf, None
+        self.post()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            self._failure = self._failure or task.exception()
+
+    async def _recall(self, lane: Lane, episodes: list[PendingEpisode]) -> None:
+        accepted = {pending.id: pending.progress.accepted_at for pending in episodes}
+        self.post(events.Recalled(lane, episodes, await asyncio.to_thread(self._history.recall, accepted)))
+
+    def _tend_store(self) -> None:
+        self.store.tend()
+        if self.store.failure:
+            self.post(events.StopRequested(self._disk_failure(), 3, self.machine.workload.grace))
+        if self.store.is_behind != self._is_storage_behind:
+            self._is_storage_behind = self.store.is_behind
+            self.post(events.StorageBehind(self._is_storage_behind))
+
+    def _disk_failure(self) -> str:
+        if not isinstance(error := self.store.failure, OSError):
+            raise RuntimeError("Compaction failed. The journal is intact.") from error
+        return disk_message(self.store, error)
+
+
+def disk_message(store: Store, error: OSError) -> str:
+    remedy = "Restore it" if isinstance(error, FileNotFoundError) else "Make room"
+    return f"Cannot write to the disk at {store.folder}: {error.strerror or error}. {remedy}, then resume."

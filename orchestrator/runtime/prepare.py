@@ -1,0 +1,136 @@
+"""Turns cells into a workload for the core and a spec for the workers, checking all that can be checked."""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+
+import msgspec
+
+from episweep.core.ledger import Ledger
+from episweep.core.routes import QuotaPool, Route
+from episweep.core.state import CellProgress, Lane, PendingEpisode, Workload
+from episweep.runtime.checks import check_access, check_budget, check_models
+from episweep.runtime.history import History, spend_of
+from episweep.runtime.remaining import FAILED, UNFINISHED, CellWork, divide
+from episweep.runtime.routes import Routes
+from episweep.storage import spend
+from episweep.storage.plan import Cell, Plan, StoredPrice
+from episweep.sweep.blobs import fingerprint
+from episweep.sweep.cells import spec_of
+from episweep.sweep.project import Project
+from episweep.terminal import say
+from episweep.worker.protocol import WorkerSpec
+
+_BATCHED_CONCURRENCY = 20_000
+_REPLAYABLE = ("ok", "final", "raised")
+
+
+def prepare(
+    project: Project, cells: Sequence[Cell], history: History, routes: Routes, offline: bool = False
+) -> tuple[Workload, WorkerSpec]:
+    operation = project.operation
+    works = divide(project.plan, cells, history, _REPLAYABLE if offline else UNFINISHED)
+    busy = [work for work in works if work.todo]
+    cell_routes = routes.of(project, [work.cell for work in busy])
+    used = {route.key: route for each in cell_routes.values() for route in each.values()}
+    if not offline:
+        check_models(project, playing := [work.cell for work in busy], cell_routes)
+        check_access(used.values())
+        check_budget(project, playing, cell_routes)
+        _note_rates(project.plan, used)
+        _restore_room(used.values(), history)
+    members = [(_progress_of(project, work, cell_routes[work.cell.id], offline), work) for work in busy]
+    workload = Workload(
+        _lanes_of(members),
+        concurrency_of(project, used.values()),
+        planned=sum(work.counts.total() for work in works),
+        scored=sum(work.counts["ok"] for work in works),
+        failed=sum(work.counts[state] for work in works for state in FAILED),
+        offline=offline,
+        episode_timeout=operation.episode_timeout,
+        grace=operation.grace,
+    )
+    specs = [spec_of(work.cell) for work in busy]
+    return workload, WorkerSpec(
+        {work.cell.task: project.sources[work.cell.task] for work in busy},
+        list({fingerprint(each): each for spec in specs for each in spec.files.items()}.values()),
+        list({spec.inputs for spec in specs if spec.inputs}),
+        {key: route.endpoint for key, route in used.items() if route.endpoint and not offline},
+        episode_timeout=operation.episode_timeout,
+    )
+
+
+def _progress_of(project: Project, work: CellWork, routes: Mapping[str, Route], offline: bool) -> CellProgress:
+    cell, task = work.cell, project.tasks[work.cell.task]
+    return CellProgress(
+        cell,
+        routes,
+        project.cases(cell),
+        work.todo,
+        max_calls=project.operation.max_calls or task.max_calls,
+        accepted_at=project.stored.accepted.get(cell.task, 0.0),
+        first_failures=None if work.counts["ok"] or offline else [],
+        declares_roles=bool(task.roles),
+        declares_judges=bool(task.judges),
+    )
+
+
+def _lanes_of(members: Iterable[tuple[CellProgress, CellWork]]) -> list[Lane]:
+    grouped: dict[frozenset[QuotaPool], list[tuple[CellProgress, CellWork]]] = {}
+    for progress, work in members:
+        grouped.setdefault(frozenset(route.pool for route in progress.routes.values()), []).append((progress, work))
+    return list(map(_lane_of, grouped.values()))
+
+
+def _lane_of(members: Sequence[tuple[CellProgress, CellWork]]) -> Lane:
+    """All cells play a seed before any plays the next."""
+    cells = [progress for progress, _ in members]
+    again = sorted((slot, at, was) for at, (_, work) in enumerate(members) for slot, was in work.again)
+    new = heapq.merge(*(zip(work.new(), repeat(at)) for at, (_, work) in enumerate(members)))
+    return Lane(
+        cells,
+        deque(PendingEpisode(cells[at], case, seed, was) for (seed, _, case), at, was in again),
+        (PendingEpisode(cells[at], case, seed) for (seed, _, case), at in new),
+    )
+
+
+def _restore_room(routes: Iterable[Route], history: History) -> None:
+    """A model keeps the room for thoughts that it was given, or a resume would cut its replies elsewhere."""
+    starved = history.starved()
+    for route in routes:
+        for sampling in (sampling for model, sampling in starved if model == route.name):
+            route.fitter.give_room(route.terms(sampling).max_tokens or 0)
+
+
+def concurrency_of(project: Project, routes: Iterable[Route]) -> int:
+    """A round of a batch API can take a day, so by default it holds as many episodes as memory allows."""
+    is_batched = any(route.is_batched for route in routes) and "concurrency" not in project.stored.operation
+    return _BATCHED_CONCURRENCY if is_batched else project.operation.concurrency
+
+
+def _note_rates(plan: Plan, routes: Mapping[str, Route]) -> None:
+    latest = {(rates.model, rates.base_url): msgspec.structs.replace(rates, since=0) for rates in plan.prices}
+    for route in routes.values():
+        rates = StoredPrice(
+            route.name, route.base_url, msgspec.to_builtins(route.price), route.stated[0], route.stated[1]
+        )
+        if latest.get((route.name, route.base_url)) != rates:
+            plan.prices.append(msgspec.structs.replace(rates, since=time.time()))
+
+
+def open_ledger(project: Project, history: History, workload: Workload) -> Ledger:
+    """Start from what the run has spent, and tell the workload which versions of its models have answered."""
+    budget = project.operation.budget
+    totals = history.totals(stated := spend.stated_loss(project.plan, budget.lost_usd))
+    for row in filter(lambda row: row["served_model"], totals):
+        workload.served.setdefault((row["setup"], row["model"]), set()).add(row["served_model"])
+    if budget.usd is not None and (unknown := sum(row["unbounded_calls"] for row in totals)):
+        project.warnings.add(f"The budget cannot count {unknown:,} earlier unpriced calls.")
+    if stated.at and (later := sum(row["held_lost_calls"] for row in totals)):
+        say(
+            f"{later:,} calls were lost after budget.lost_usd={stated.usd:g} was first given, and still hold their "
+            "reservations. To release those too, give a new figure for all lost calls."
+        )
+    return Ledger(None if workload.offline else budget.usd, spend_of(totals, stated))

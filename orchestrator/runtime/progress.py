@@ -1,0 +1,123 @@
+"""How a workload stands: for the terminal, and in `live.json` for other processes."""
+
+import os
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from episweep.core.machine import Machine
+from episweep.core.waiting import oldest_episodes, run_waits_for
+from episweep.runtime.routes import Routes
+from episweep.terminal import money, say
+
+_WINDOW = 30
+_LINE_EVERY = 10.0
+
+
+class Gauge:
+    """Takes readings of a workload. Rates are over the last half minute. Read it once a second, on the loop."""
+
+    def __init__(self, machine: Machine, routes: Routes) -> None:
+        self._machine, self._routes = machine, routes
+        self._began = time.monotonic()
+        self._samples: deque[tuple[float, int, dict[str, list[float]]]] = deque(maxlen=_WINDOW)
+
+    def read(self) -> dict[str, Any]:
+        machine, now, pools = self._machine, time.monotonic(), self._routes.pools
+        workload, ledger = machine.workload, machine.ledger
+        self._samples.append((now, ledger.calls, {name: pool.quota.used[:] for name, pool in pools.items()}))
+        then, calls, used = self._samples[0]
+        seconds = max(now - then, 1e-3)
+        return {
+            "pid": os.getpid(),
+            **{name: getattr(workload, name) for name in ("planned", "scored", "failed")},
+            "running": len(machine.episodes.active),
+            "in_flight": ledger.in_flight + sum(len(batch.calls) for batch in machine.batches.running),
+            "workers": len(machine.episodes.workers),
+            "calls_per_second": (ledger.calls - calls) / seconds,
+            "seconds_left": self._seconds_left(now),
+            **{name: getattr(ledger.spent, name) for name in ("cost_usd", "unpriced_calls", "lost_calls")},
+            "waiting_for": run_waits_for(machine, now),
+            "oldest_episodes": oldest_episodes(machine, now),
+            "stopped": " ".join(workload.reasons) or None,
+            "quotas": [
+                {"pool": name, "rpm": pool.quota.limits[0], "tpm": pool.quota.limits[1]}
+                | {
+                    f"used_{unit}": 60 * (pool.quota.used[at] - used.get(name, [0, 0])[at]) / seconds
+                    for at, unit in enumerate(["rpm", "tpm"])
+                }
+                for name, pool in pools.items()
+            ],
+        }
+
+    def _seconds_left(self, now: float) -> float | None:
+        """Lanes run side by side, so the slowest decides. That is unknown until each has ended an episode."""
+        lanes = [lane for lane in self._machine.workload.lanes if lane.is_open or lane.active]
+        if not all(lane.ended for lane in lanes):
+            return None
+        return max(((lane.total - lane.ended) * (now - self._began) / lane.ended for lane in lanes), default=0.0)
+
+
+def publish(folder: Path, reading: dict[str, Any]) -> None:
+    """A full disk loses only this reading."""
+    with suppress(OSError):
+        (draft := folder / "live.tmp").write_bytes(msgspec.json.encode(reading))
+        draft.replace(folder / "live.json")
+
+
+def line(reading: dict[str, Any]) -> str:
+    left = reading["seconds_left"]
+    parts = [
+        f"{reading['scored']:,}/{reading['planned']:,} done",
+        f"{reading['failed']:,} failed",
+        f"{reading['running']:,} running",
+        f"{reading['calls_per_second']:,.1f} calls/s",
+        money(reading["cost_usd"], reading["unpriced_calls"], reading["lost_calls"]),
+        "time left unknown"
+        if left is None
+        else f"{left // 3600:.0f}:{left // 60 % 60:02.0f}:{left % 60 // 1:02.0f} left",
+    ]
+    return ", ".join(parts)
+
+
+class Display:
+    """A live bar on a terminal, and a plain line now and then elsewhere."""
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _LINE_EVERY / 2
+        self._live: Any = None
+
+    def show(self, reading: dict[str, Any] | None) -> None:
+        if not reading:
+            return
+        waiting = f"Waiting for {reading['waiting_for']}" if reading["waiting_for"] else ""
+        if sys.stderr.isatty() or self._live:
+            self._draw(reading, waiting)
+        elif time.monotonic() >= self._due:
+            self._due = time.monotonic() + _LINE_EVERY
+            say(f"{line(reading)}. {waiting}".rstrip())
+
+    def _draw(self, reading: dict[str, Any], waiting: str) -> None:
+        from rich.console import Console, Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        bar = ProgressBar(reading["planned"], reading["scored"] + reading["failed"], width=60)
+        view = Group(bar, Text(), Text(line(reading)), Text(waiting, style="dim"))
+        if not self._live:
+            console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+            self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+            self._live.start()
+        with suppress(OSError):
+            self._live.update(view, refresh=True)
+
+    def close(self) -> None:
+        if self._live:
+            with suppress(OSError):
+                self._live.stop()

@@ -1,0 +1,97 @@
+"""Holds a worker's requests from when they are asked until they are released, and sends those that are granted."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from functools import lru_cache
+from time import perf_counter
+
+import msgspec
+
+from episweep.providers.codecs.parts import without_signed
+from episweep.providers.wire import LOST, SIGNATURE, Answer
+from episweep.storage.records import PROBE, Asked
+from episweep.worker import scripted
+from episweep.worker.channel import Request
+from episweep.worker.protocol import Cancelled, Done, Orders, Report
+from episweep.worker.resources import WorkerResources
+
+# A call that is lost after this many seconds was probably dropped on the way for its silence.
+_LONG_SILENCE = 30.0
+_PROBE_MESSAGES = [{"role": PROBE[0], "content": PROBE[1]}]
+_decode_sampling = lru_cache(256)(msgspec.json.decode)
+
+
+class Sender:
+    """At most `sockets` requests are open at a time, since one episode may make many calls at once."""
+
+    def __init__(self, resources: WorkerResources, post: Callable[[Report], None], sockets: int) -> None:
+        self._resources, self._post = resources, post
+        self._sockets = asyncio.Semaphore(sockets)
+        self._loop = asyncio.get_running_loop()
+        self._requests: dict[int, Request] = {}
+        self._sending: dict[int, asyncio.Task[None]] = {}
+        self._serials = itertools.count()
+
+    def ask(self, asked: Asked, request: Request) -> None:
+        asked.serial = serial = next(self._serials)
+        self._requests[serial] = request
+        self._post(asked)
+        request.future.add_done_callback(lambda future: future.cancelled() and self._post(Cancelled(serial)))
+
+    def obey(self, orders: Orders) -> None:
+        requests = self._requests
+        for serial, answer in orders.answers:
+            requests[serial].answer = answer
+        for serial in orders.releases:
+            request = requests.pop(serial)
+            assert request.answer
+            request.deliver(request.answer)
+        for serial, sampling in orders.samplings:
+            requests[serial].sampling = _decode_sampling(sampling)
+        probes = dict(orders.probes)
+        # In a task of its own: a call that the episode gives up on has been paid for, and must be recorded.
+        for serial in orders.grants:
+            self._sending[serial] = asyncio.Task(
+                self._send(serial, requests[serial], probes.get(serial)), loop=self._loop
+            )
+
+    def drop(self, serial: int) -> None:
+        self._requests.pop(serial).future.cancel()
+        if sending := self._sending.pop(serial, None):
+            sending.cancel()
+
+    async def _send(self, serial: int, request: Request, probe_sampling: str | None) -> None:
+        began = perf_counter()
+        try:
+            if probe_sampling:
+                transport = self._resources.transports[request.channel.route]
+                answer = await transport.send(_PROBE_MESSAGES, _decode_sampling(probe_sampling), "probe", False)
+            elif request.future.cancelled():
+                answer = Answer("cancelled", "The task gave up on this call before it was sent.")
+            else:
+                answer = request.answer = await self._attempt(request)
+        except Exception as error:
+            answer = Answer("reset", self._resources.hide_keys(f"{type(error).__name__}: {error}"))
+        latency = perf_counter() - began
+        if answer.cause in LOST or answer.may_be_billed:
+            answer.went_silent = answer.cause == "timeout" or (latency > _LONG_SILENCE and not answer.input_tokens)
+        del self._sending[serial]
+        self._post(Done(serial, answer, latency))
+
+    async def _attempt(self, request: Request) -> Answer:
+        channel, resources = request.channel, self._resources
+        if failed := request.answer:
+            endpoint = resources.endpoints.get(channel.route)
+            request.stream |= failed.went_silent and bool(endpoint and endpoint.traits.can_stream)
+            if failed.cause == SIGNATURE:
+                request.messages = without_signed(request.messages)
+        if transport := resources.transports.get(channel.route):
+            async with self._sockets:
+                return await transport.send(request.messages, request.sampling, channel.thread, request.stream)
+        seed = f"{channel.episode.id}/{request.key}"
+        return scripted.answer(channel.episode.cell.task, channel.id, request.messages, request.sampling, seed)
+
+    def close(self) -> None:
+        for sending in self._sending.values():
+            sending.cancel()
