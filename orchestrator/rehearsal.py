@@ -145,7 +145,12 @@ class _RehearsalHost:
     def record(self, table: str, row: dict[str, Any]) -> None:
         """Nothing is kept."""
 
-    async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> NoReturn:
+    async def step(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kind: str = "step"
+    ) -> NoReturn:
+        raise _RehearsalOver
+
+    async def tool(self, *_: Any, **__: Any) -> NoReturn:
         raise _RehearsalOver
 
     async def shared(self, key: Hashable, load: Callable[[], Any]) -> NoReturn:

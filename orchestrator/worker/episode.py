@@ -147,7 +147,7 @@ class RunningEpisode:
             row = values.row(table, row)
             self._tables[table].append(row)
 
-    async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kind: str = "step") -> Any:
         if _in_step.get():
             return await self._work(self._worker.steps.run(self.id, function, args))
         try:
@@ -172,6 +172,14 @@ class RunningEpisode:
         if not self.is_over:
             self._worker.post(Stepped(self.id, key, str(name), result))
         return msgspec.json.decode(result)
+
+    async def tool(
+        self, agent: str, name: str, arguments: str, run: Callable[[], Any], render: Callable[[Any], Any], once: bool
+    ) -> Any:
+        async def rendered(*_: Any) -> Any:
+            return render(await self._work(self._worker.steps.run(self.id, run, ())))
+
+        return await (self.step(name, rendered, (agent, arguments)) if once else rendered())
 
     async def shared(self, key: Hashable, load: Callable[[], Any]) -> Any:
         return await self._work(self._worker.steps.shared(f"{self.id} shared", key, load))
