@@ -10,7 +10,7 @@ from episweep.providers.untrusted import at, objects, text
 
 LIMITS = ("max_tokens", "max_completion_tokens")
 _GOOGLE_LIMITS = ("max_output_tokens", "maxOutputTokens")
-_GOOGLE_GROUPS = ("generationConfig", "generation_config")
+GOOGLE_GROUPS = ("generationConfig", "generation_config")
 # A server may obey any of these, or ignore it.
 _ALL_LIMITS = (*LIMITS, *_GOOGLE_LIMITS, "max_new_tokens", "n_predict", "num_predict")
 _STANDARD_TIERS = {None, "auto", "default", "standard", "standard_only", "on_demand", "unspecified"}
@@ -47,7 +47,7 @@ def terms_of(sampling: Mapping[str, Any], format: str = "chat") -> Terms:
     Parameters count wherever they are read: at the top, in `extra_body`, or in Google's or Ollama's group.
     """
     layers = [dict(sampling), *objects([sampling.get("extra_body")])]
-    layers += objects([each.get(name) for each in layers for name in (*_GOOGLE_GROUPS, "options")])
+    layers += objects([each.get(name) for each in layers for name in (*GOOGLE_GROUPS, "options")])
     given = {name: value for layer in layers for name, value in layer.items() if value is not None}
     limits = [layer[name] for layer in layers for name in _ALL_LIMITS if isinstance(layer.get(name), int | float)]
     tier = (text(given.get("service_tier") or given.get("serviceTier")) or "").lower() or None
@@ -73,7 +73,7 @@ def _is_limited(sampling: Mapping[str, Any], format: str) -> bool:
     names = (*LIMITS, "max_output_tokens") if format == "responses" else LIMITS
     values = [layer.get(name) for layer in layers for name in names]
     if format == "gemini":
-        groups = objects([layer.get(name) for layer in layers for name in _GOOGLE_GROUPS])
+        groups = objects([layer.get(name) for layer in layers for name in GOOGLE_GROUPS])
         values += [layer.get(name) for layer in (sampling, *groups) for name in _GOOGLE_LIMITS]
     return any(isinstance(value, int | float) for value in values)
 

@@ -27,8 +27,9 @@ from yarl import URL
 from episweep.authoring.reply import SIGNED, Message
 from episweep.errors import ConfigError
 from episweep.providers import caching
+from episweep.providers.charges import GOOGLE_GROUPS
 from episweep.providers.codecs import Codecs
-from episweep.providers.codecs.base import encode
+from episweep.providers.codecs.base import encode, merged
 from episweep.providers.codecs.chat import ChatCodec
 from episweep.providers.codecs.parts import slots_of
 from episweep.providers.endpoints import GUARDED, api_url, check_sampling
@@ -187,6 +188,8 @@ class LiteLLMTransport:
             if not GUARDED.isdisjoint(sampling):
                 check_sampling(self._endpoint.model, sampling)
                 sampling = {name: v for name, v in sampling.items() if name not in GUARDED or name.startswith("extra")}
+            if self._endpoint.provider == "gemini":
+                sampling = _with_config_in_body(sampling)
             async with attempt.deadline:
                 response = await self._litellm.acompletion(messages=messages, **sampling, **self._settings)
             return _merged(attempt.answer, self._chat.interpret(200, mend(response.model_dump(warnings=False)), {}))
@@ -267,6 +270,15 @@ class LiteLLMTransport:
     async def close(self) -> None:
         for _, http in self._clients.values():
             await http.close()
+
+
+def _with_config_in_body(sampling: Mapping[str, Any]) -> Mapping[str, Any]:
+    """LiteLLM drops Google's group of parameters, and any output limit in it, unless it is in `extra_body`."""
+    for name in GOOGLE_GROUPS:
+        if isinstance(group := sampling.get(name), Mapping):
+            body = merged({"generationConfig": dict(group)}, sampling.get("extra_body") or {})
+            sampling = {key: value for key, value in sampling.items() if key != name} | {"extra_body": body}
+    return sampling
 
 
 def _merged(own: Answer | None, translated: Answer) -> Answer:

@@ -8,6 +8,7 @@ from episweep.providers.charges import terms_of
 from episweep.providers.fitting import Fitter
 from episweep.providers.wire import Traits
 from support.server import Server
+from support.server_client import ask
 
 FOREIGN = [
     ("chat", lambda limit: {"max_new_tokens": limit}),
@@ -47,6 +48,22 @@ def test_a_name_that_the_server_may_ignore_can_only_raise_the_bound(format, samp
 def test_the_formats_own_name_replaces_the_default(format, sampling):
     request = fitted(format, sampling)
     assert (json.loads(request.sampling), request.terms.max_tokens) == (sampling, 5)
+
+
+@pytest.mark.parametrize("transport", ["native", "litellm"])
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"maxOutputTokens": 7},
+        {"max_output_tokens": 7},
+        {"generationConfig": {"maxOutputTokens": 7}},
+        {"generation_config": {"max_output_tokens": 7}, "extra_body": {"generationConfig": {"topK": 3}}},
+    ],
+)
+def test_googles_own_limit_reaches_it_by_either_transport(transport, sampling):
+    with Server() as server:
+        answer = ask(server.root, "gemini/gemini-3.8-flash", sampling=sampling, transport=transport)
+    assert answer.output_tokens == terms_of(sampling, "gemini").max_tokens == 7
 
 
 def test_a_limit_that_the_server_ignores_does_not_break_the_budget(lab):
