@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from episweep.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from episweep.authoring.episode import Agent, Episode
+    from episweep.authoring.agent import Agent
+    from episweep.authoring.episode import Episode
     from episweep.authoring.reply import Reply, Usage
     from episweep.authoring.report import Chart, Line, Note, Results, Table
     from episweep.authoring.task import Case, Setup, Task, task
