@@ -57,7 +57,7 @@ def test_the_formats_own_name_replaces_the_default(format, sampling):
         {"maxOutputTokens": 7},
         {"max_output_tokens": 7},
         {"generationConfig": {"maxOutputTokens": 7}},
-        {"generation_config": {"max_output_tokens": 7}, "extra_body": {"generationConfig": {"topK": 3}}},
+        {"generation_config": {"max_output_tokens": 7}, "extra_body": {"generationConfig": {"seed": 3}}},
     ],
 )
 def test_googles_own_limit_reaches_it_by_either_transport(transport, sampling):
