@@ -1,10 +1,12 @@
 """Recognises the folders that hold runs, and whether a run is being written."""
 
+import errno
 import fcntl
 from pathlib import Path
 
 from episweep.storage.files import StoreError
 
+NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 # Views and folders of Episweep's own, which a task's table cannot be named after.
 RESERVED = frozenset(
     {
@@ -45,4 +47,8 @@ def has_writer(folder: Path) -> bool:
         return False
     except BlockingIOError:
         return True
+    except OSError as error:
+        # No writer can start on a file system without locks.
+        if error.errno not in NO_FLOCK:
+            raise
     return False

@@ -1,16 +1,13 @@
 """The one writer of a run's folder."""
 
-import fcntl
 import os
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from episweep.storage import files
+from episweep.storage import files, lock
 from episweep.storage.compaction_process import CompactionProcess
 from episweep.storage.files import StoreError
 from episweep.storage.folder import RESERVED, is_run
@@ -22,7 +19,6 @@ from episweep.storage.records import Record
 COMPACT_BYTES = 16 << 20
 # Given back when the disk fills, so that the calls then in flight can still be recorded.
 _RESERVE_BYTES = 1 << 20
-_locks: set[int] = set()
 
 
 class Store:
@@ -38,7 +34,8 @@ class Store:
         self._journal: Journal | None = None
         self._process: CompactionProcess | None = None
         self._synced = 0
-        self._lock = _lock(folder)
+        check_usable(folder)
+        self._lock = lock.acquire(folder)
         self._syncer, self._compactor = ThreadPoolExecutor(1, "journal"), ThreadPoolExecutor(1, "compaction")
         self._syncing: Future[None] = self._syncer.submit(lambda: None)
         self._compacting = self._syncing
@@ -158,8 +155,7 @@ class Store:
         self._compactor.shutdown()
         if self._process:
             self._process.close()
-        _locks.discard(self._lock)
-        os.close(self._lock)
+        lock.release(self._lock)
 
 
 def check_usable(folder: Path) -> None:
@@ -170,27 +166,3 @@ def check_usable(folder: Path) -> None:
         ours = {*RESERVED, "plan.json", "live.json"}
         if clash := sorted(path.name for path in folder.iterdir() if path.name in ours or is_run(path)):
             raise StoreError(f"{folder} is not a run, and already holds '{clash[0]}'. Name a new folder.")
-
-
-def _lock(folder: Path) -> int:
-    check_usable(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    fd = os.open(folder / "writer.lock", os.O_RDWR | os.O_CREAT, 0o666)
-    # A reader holds the lock for an instant, to see whether there is a writer.
-    for _ in range(10):
-        with suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _locks.add(fd)
-            return fd
-        time.sleep(0.03)
-    os.close(fd)
-    raise StoreError(f"Another Episweep process is running in {folder}. Wait for it or stop it; `status` shows it.")
-
-
-def _drop_locks() -> None:
-    """A forked process, such as one of a step's pool, would otherwise hold the lock after its parent was killed."""
-    while _locks:
-        os.close(_locks.pop())
-
-
-os.register_at_fork(after_in_child=_drop_locks)
