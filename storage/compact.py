@@ -1,40 +1,37 @@
 """Moves journal records into Parquet. Nothing counts until the manifest is replaced, so a crash costs only time."""
 
 import copy
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from episweep.storage import files, parquet
-from episweep.storage.journal import Journal, JournalReader
-from episweep.storage.manifest import FORMAT, SERIAL, Manifest, journals, read_manifest
+from episweep.storage import checksums, files, parquet, unlisted
+from episweep.storage.journal import Journal, JournalReader, open_all
+from episweep.storage.manifest import FORMAT, Manifest, journals, read_manifest, table_of, write_manifest
 from episweep.storage.plan import Cell
 from episweep.storage.records import Ended, Noted
 from episweep.storage.regroup import by_episode
-from episweep.storage.rows import Rows, stored_schemas
+from episweep.storage.rows import Rows, outdated, stored_schemas
+from episweep.storage.table_writer import facts_of, write_part
 
 # This many files of about one size become one, until they are large.
 _MERGE_AT = 8
 _LARGE_BYTES = 64 << 20
 _TINY_BYTES = 256 << 10
 _GROUP_ROWS = 100_000
-# A retry replaces an episode's score and its rows, never what was bought for it.
-APPEND_ONLY = ("calls", "steps")
 
 
 def compact_if_needed(folder: Path, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
-    """Compact if there is anything to, and leave no file but the manifest's and the later journals."""
-    delete_unlisted(folder, manifest := read_manifest(folder))
-    if journals(folder, manifest) or not manifest.files or manifest.format < FORMAT:
-        try:
-            compact(folder, manifest, before, cells, everything)
-        finally:
-            delete_unlisted(folder, read_manifest(folder))
+    """Set unlisted files aside, and compact if there are new records or the run has an older format."""
+    unlisted.tidy(folder, manifest := read_manifest(folder))
+    is_current = manifest.files and manifest.format == FORMAT and manifest.facts.keys() >= set(manifest.listed())
+    if journals(folder, manifest) or not is_current:
+        compact(folder, manifest, before, cells, everything)
 
 
 def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell], everything: bool) -> None:
@@ -45,28 +42,28 @@ def compact(folder: Path, old: Manifest, before: int, cells: Mapping[str, Cell],
     """
     work = _Compaction(folder, old)
     paths = [path for path in journals(folder, old) if path.suffix != ".log" or int(path.stem) < before]
-    with ExitStack() as stack:
-        work.run([stack.enter_context(closing(JournalReader(path))) for path in paths], cells, everything)
     work.manifest.first_journal = before
-    files.write(folder / "manifest.json", msgspec.json.encode(work.manifest))
-
-
-def delete_unlisted(folder: Path, manifest: Manifest) -> None:
-    """Delete the files that a compaction has replaced, or left unfinished."""
-    kept = {folder / name for names in manifest.files.values() for name in names}
-    kept |= {folder / manifest.carried} if manifest.carried else set()
-    for pattern in ("journal/{}.log", "journal/{}.carry", "*/part-{}.parquet", "*/part-{}.tmp"):
-        for path in set(folder.glob(pattern.format(SERIAL))) - kept:
-            # Judge a journal by its number, never by an earlier listing: the writer may have started one since.
-            is_pending = path.suffix == ".log" and int(path.stem) >= manifest.first_journal
-            if not is_pending and path.parent.name != "artifacts":
-                path.unlink()
+    try:
+        with ExitStack() as stack, files.naming_run(folder):
+            work.run(open_all(paths, stack), cells, everything)
+    except Exception:
+        # These are copies of what the run still holds, and a full disk needs their room.
+        for name in work.created:
+            (folder / name).unlink(missing_ok=True)
+        raise
+    inputs = {*old.listed(), *work.created, *(f"journal/{path.name}" for path in paths)}
+    work.manifest.replaced = sorted(inputs - set(work.manifest.listed()))
+    write_manifest(folder, work.manifest)
+    unlisted.delete_replaced(folder, work.manifest)
 
 
 class _Compaction:
+    """Writes the files of one compaction, and makes the manifest that lists them."""
+
     def __init__(self, folder: Path, old: Manifest) -> None:
         self.manifest = copy.deepcopy(old)
-        self._folder = folder
+        self.created: list[str] = []
+        self._folder, self._old = folder, old
         self._schemas: dict[str, pa.Schema] = {}
         self._written: dict[str, pa.Schema] = {}
         self._replaced: dict[str, set[str]] = defaultdict(set)
@@ -77,12 +74,18 @@ class _Compaction:
             self._written |= dict.fromkeys(manifest.files.get(table, ()), schema)
         # Files with an older schema are written anew below, so this also migrates a run.
         manifest.format = FORMAT
+        manifest.run_id = manifest.run_id or os.urandom(8).hex()
+        for name in self._written.keys() - manifest.facts.keys():
+            parquet.check(self._folder / name)
         earlier = set(self._written)
         manifest.serial += 1
-        carried = f"journal/{manifest.serial:08}.carry"
+        if self._old.carried:
+            self._check(self._old.carried)
+        carried = manifest.carried = f"journal/{manifest.serial:08}.carry"
+        self.created.append(carried)
         with closing(Journal(self._folder / carried)) as carry:
             for groups in by_episode(readers):
-                rows = Rows()
+                rows = Rows(manifest)
                 for episode in sorted(groups):
                     records = groups.pop(episode)
                     if everything or isinstance(records[-1], Ended | Noted):
@@ -95,6 +98,10 @@ class _Compaction:
         manifest.carried = carried if carry.size else None
         for table, names in manifest.files.items():
             manifest.files[table] = self._merge(table, [self._update(table, name, name in earlier) for name in names])
+        manifest.facts = {
+            name: manifest.facts.get(name) or facts_of(self._folder / name, table_of(name))
+            for name in manifest.listed()
+        }
 
     def _store(self, rows: Rows, cells: Mapping[str, Cell]) -> None:
         for table, ids in rows.replaced.items():
@@ -106,24 +113,25 @@ class _Compaction:
                 self.manifest.files.setdefault(table, []).append(self._write(table, [part]))
 
     def _write(self, table: str, parts: Iterable[pa.Table]) -> str:
-        self.manifest.serial += 1
-        name = f"{table}/part-{self.manifest.serial:08}.parquet"
-        path = self._folder / name
-        path.parent.mkdir(exist_ok=True)
-        parquet.write(path.with_suffix(".tmp"), self._schemas[table], parts)
-        files.publish(path.with_suffix(".tmp"), path)
+        name = write_part(self._folder, self.manifest, table, self._schemas[table], parts)
+        self.created.append(name)
         self._written[name] = self._schemas[table]
         return name
 
+    def _check(self, name: str) -> None:
+        """Damage that was copied into a new file would get a checksum of its own, and never be found."""
+        checksums.check_path(self._folder / name, self._old.facts.get(name))
+
     def _read(self, table: str, names: Iterable[str]) -> Iterator[pa.Table]:
         for name in names:
+            self._check(name)
             yield from parquet.read(self._folder / name, self._schemas[table])
 
     def _update(self, table: str, name: str, earlier: bool) -> str:
         """Rewrite a file that holds replaced rows or has an older schema: all files of a table share one."""
-        gone = self._replaced["*"] | self._replaced[table] if earlier and table not in APPEND_ONLY else set()
+        gone = outdated(table, self._replaced, self.manifest) if earlier else set()
         ids = pa.array(list(gone), pa.string())
-        if gone and pc.any(pc.is_in(parquet.ids(self._folder / name), ids)).as_py():
+        if gone and pc.any(pc.is_in(parquet.columns(self._folder / name, ["episode_id"])[0], ids)).as_py():
             parts = self._read(table, [name])
             return self._write(table, (part.filter(pc.invert(pc.is_in(part["episode_id"], ids))) for part in parts))
         return name if self._written[name] == self._schemas[table] else self._write(table, self._read(table, [name]))

@@ -5,6 +5,7 @@ import fcntl
 from pathlib import Path
 
 from episweep.storage.files import StoreError
+from episweep.storage.manifest import MANIFEST_COPY, SERIAL
 
 NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 # Views and folders of Episweep's own, which a task's table cannot be named after.
@@ -26,15 +27,20 @@ RESERVED = frozenset(
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / "manifest.json").is_file()
+    """Whether the folder holds a run, even one that has lost its manifest."""
+    if (folder / "manifest.json").is_file() or (folder / MANIFEST_COPY).is_file():
+        return True
+    patterns = (f"calls/part-{SERIAL}.parquet", f"journal/{SERIAL}.log")
+    is_ours = (folder / "plan.json").is_file() or (folder / "writer.lock").is_file()
+    return is_ours and any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 def runs_in(folder: Path) -> list[Path]:
     """The folder itself if it is a run, else the runs up to three levels below it."""
     if is_run(folder):
         return [folder]
-    found = (path.parent for depth in ("*", "*/*", "*/*/*") for path in folder.glob(f"{depth}/manifest.json"))
-    if runs := sorted(run for run in found if (run / "journal").is_dir()):
+    found = (path.parent for depth in ("*", "*/*", "*/*/*") for path in folder.glob(f"{depth}/journal"))
+    if runs := sorted(run for run in found if is_run(run)):
         return runs
     raise StoreError(f"{folder} is neither a run nor a folder of runs. Give the folder that was `out` in `run`.")
 

@@ -5,10 +5,12 @@ can change a result, and the case's key is a hash of the case. All that comes be
 Runs store these ids, so none of this can change.
 """
 
+import re
 from hashlib import sha256
 
 # Hex digits in a setup, a case's key and a cell's id.
 LENGTH = 12
+_EPISODE_ID = re.compile(rf"[0-9a-f]{{{LENGTH}}}(-.+)?-[0-9]+")
 
 
 def digest(content: bytes, length: int = LENGTH) -> str:
@@ -27,6 +29,11 @@ def stem(setup: str, case: str) -> str:
 
 def episode_id(stem: str, seed: int) -> str:
     return f"{stem}-{seed}"
+
+
+def is_episode_id(key: str) -> bool:
+    """Whether a key has the form of an episode's id. `session.record` takes any key."""
+    return bool(_EPISODE_ID.fullmatch(key))
 
 
 def split(episode_id: str) -> tuple[str, int]:

@@ -3,21 +3,25 @@
 import os
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from zlib import crc32
 
 import msgspec
 
-from episweep.storage.files import StoreError
+from episweep.storage.files import DamageError
 from episweep.storage.records import Record
 
 # The length has its own checksum, or a damaged length would pass for a torn end and hide all that follows.
 _HEADER = struct.Struct("<III")
+_SECTOR_BYTES = 512
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(list[Record]).decode
 
 
 class Journal:
+    """Writes one new journal file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = 0
@@ -40,33 +44,60 @@ class Journal:
 
 
 class JournalReader:
-    """A journal file as it stood when it was opened. It stays readable if compaction deletes it."""
+    """Reads a journal file as it stood when it was opened, even if compaction deletes it.
 
-    def __init__(self, path: Path) -> None:
+    Only the last file of a run can end in a torn frame. In any other, records are missing before those that follow.
+    """
+
+    def __init__(self, path: Path, is_last: bool = True) -> None:
+        self._is_last = is_last
         # Each read from the system gives up the GIL, which a busy coordinator returns only after milliseconds.
-        self._file = path.open("rb", buffering=1 << 20)
-        self.size = os.fstat(self._file.fileno()).st_size
+        self.file = path.open("rb", buffering=1 << 20)
+        self.size = os.fstat(self.file.fileno()).st_size
         self.position = 0
 
     def __iter__(self) -> Iterator[list[Record]]:
-        self.position = self._file.seek(0)
+        yield from self._frames()
+        if self.position < self.size and not self._is_last:
+            raise DamageError(Path(self.file.name), f"is cut off at byte {self.position}")
+
+    def _frames(self) -> Iterator[list[Record]]:
+        self.position = self.file.seek(0)
         while (start := self.position) + _HEADER.size <= self.size:
-            header = self._file.read(_HEADER.size)
+            header = self.file.read(_HEADER.size)
             length, length_sum, payload_sum = _HEADER.unpack(header)
+            is_torn = True
             if crc32(header[:4]) == length_sum:
                 if start + _HEADER.size + length > self.size:
                     return
-                if crc32(payload := self._file.read(length)) == payload_sum:
+                if crc32(payload := self.file.read(length)) == payload_sum:
                     self.position += _HEADER.size + length
                     yield decode(payload)
                     continue
-            # A power cut can leave the last frame unwritten, or zeros in its place.
-            if self._file.read(self.size - self._file.tell()).strip(b"\0"):
-                raise StoreError(
-                    f"{self._file.name} is damaged at byte {start}, and records follow the damage. Restore it from "
-                    f"a backup, or give up those records: keep a copy, then cut the file to {start} bytes."
-                )
+                is_torn = payload.endswith(b"\0") or bytes(_SECTOR_BYTES) in payload
+            # A power cut can leave zeros in place of the last frame, or of a part of it.
+            if not is_torn or self.file.read(self.size - self.file.tell()).strip(b"\0"):
+                raise DamageError(Path(self.file.name), f"is damaged at byte {start}")
             return
 
     def close(self) -> None:
-        self._file.close()
+        self.file.close()
+
+
+def open_all(paths: Sequence[Path], stack: ExitStack) -> list[JournalReader]:
+    """Open consecutive journal files, which `stack` then closes."""
+    return [stack.enter_context(closing(JournalReader(path, is_last=path == paths[-1]))) for path in paths]
+
+
+def sound_frames(path: Path) -> Iterator[list[Record]]:
+    """Every frame that matches its checksums, also after damage."""
+    content, start = path.read_bytes(), 0
+    while start + _HEADER.size <= len(content):
+        length, length_sum, payload_sum = _HEADER.unpack_from(content, start)
+        if crc32(content[start : start + 4]) == length_sum:
+            payload = content[start + _HEADER.size : start + _HEADER.size + length]
+            if payload and crc32(payload) == payload_sum:
+                yield decode(payload)
+                start += _HEADER.size + length
+                continue
+        start += 1

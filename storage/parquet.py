@@ -1,19 +1,28 @@
 """Writes and rereads the tables' Parquet files."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+from zlib import crc32
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from episweep.storage.field_types import widen
+from episweep.storage.files import DamageError
+from episweep.storage.manifest import Footer
 
+_FOOTER_KEY = b"episweep"
+# A file's footer holds the checksum of the whole file, computed while these digits were still zeros.
+_CHECKSUM_MARK, _NO_CHECKSUM = b"episweep-crc32=", b"00000000"
 _SHARED_TEXT = ["messages.list.element.role", "messages.list.element.content"]
+READ_ERRORS = (pa.ArrowException, OSError, ValueError, msgspec.DecodeError)
 _FRESH_TEXT = {"reply", "reasoning", "messages_json", "messages", "request_key", "logprobs", "signed_reasoning"}
 
 
-def write(target: Path | BinaryIO, schema: pa.Schema, parts: Iterable[pa.Table]) -> None:
+def write(target: Path | BinaryIO, schema: pa.Schema, parts: Iterable[pa.Table], footer: Footer | None = None) -> None:
     repetitive = [field.name for field in schema if field.type == pa.string() and field.name not in _FRESH_TEXT]
     with pq.ParquetWriter(
         target,
@@ -24,28 +33,83 @@ def write(target: Path | BinaryIO, schema: pa.Schema, parts: Iterable[pa.Table])
         dictionary_pagesize_limit=1 << 30,
         write_statistics=[name for name in ("episode_id", "cell_id", "status") if name in schema.names],
         store_schema=False,
+        write_page_checksum=True,
     ) as writer:
         for part in parts:
             writer.write_table(part)
+        if footer:
+            writer.add_key_value_metadata({_FOOTER_KEY: msgspec.json.encode(footer)})
+        writer.add_key_value_metadata({b"checksum": _CHECKSUM_MARK + _NO_CHECKSUM})
+    if isinstance(target, Path):
+        with target.open("r+b") as file:
+            content = file.read()
+            file.seek(content.rindex(_CHECKSUM_MARK) + len(_CHECKSUM_MARK))
+            file.write(b"%08x" % crc32(content))
 
 
 def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
     """A file's row groups, one at a time, in today's schema."""
-    with _open(path) as file:
+    with opened(path) as file:
         for group in range(file.num_row_groups):
-            if rows := (table := file.read_row_group(group, use_threads=False)).num_rows:
-                old = {name: table[name].combine_chunks() for name in table.column_names}
-                yield pa.table([widen(old.get(field.name), field.type, rows) for field in schema], schema=schema)
+            if (table := file.read_row_group(group, use_threads=False)).num_rows:
+                yield widened(table, schema)
 
 
-def ids(path: Path) -> pa.ChunkedArray:
-    with pq.ParquetFile(path) as file:
-        return file.read(["episode_id"], use_threads=False)[0]
+def widened(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    old = {name: table[name].combine_chunks() for name in table.column_names}
+    return pa.table([widen(old.get(field.name), field.type, table.num_rows) for field in schema], schema=schema)
 
 
-def row_count(path: Path) -> int:
-    return int(pq.read_metadata(path).num_rows)
+def columns(source: Path | BinaryIO, names: list[str] | None) -> pa.Table:
+    with opened(source) as file:
+        return file.read(names, use_threads=False)
 
 
-def _open(path: Path) -> pq.ParquetFile:
-    return pq.ParquetFile(path, read_dictionary=_SHARED_TEXT if path.parent.name == "calls" else None)
+def row_count(source: Path | BinaryIO) -> int:
+    with opened(source) as file:
+        return int(file.metadata.num_rows)
+
+
+def read_footer(path: Path) -> Footer | None:
+    with opened(path) as file:
+        content = (file.metadata.metadata or {}).get(_FOOTER_KEY)
+        return msgspec.json.decode(content, type=Footer) if content else None
+
+
+def decode_all(source: Path | BinaryIO) -> None:
+    with opened(source) as file:
+        for group in range(file.num_row_groups):
+            file.read_row_group(group, use_threads=False).validate(full=True)
+
+
+def check(path: Path) -> bool:
+    """Check a file without the manifest's help, and say whether it has a checksum. One of format 1 is only decoded."""
+    with opened(path) as file:
+        mark = (file.metadata.metadata or {}).get(b"checksum", b"")
+    if not mark.startswith(_CHECKSUM_MARK):
+        decode_all(path)
+        return False
+    before, _, after = path.read_bytes().rpartition(mark)
+    if mark != _CHECKSUM_MARK + b"%08x" % crc32(_CHECKSUM_MARK + _NO_CHECKSUM + after, crc32(before)):
+        raise DamageError(path, "is damaged: it does not match its checksum")
+    return True
+
+
+@contextmanager
+def opened(source: Path | BinaryIO) -> Iterator[pq.ParquetFile]:
+    """Open a file so that its pages' checksums are checked, and any damage is reported by its path."""
+    path = source if isinstance(source, Path) else Path(source.name)
+    shared = _SHARED_TEXT if path.parent.name == "calls" else None
+    try:
+        with pq.ParquetFile(source, read_dictionary=shared, page_checksum_verification=True) as file:
+            yield file
+    except READ_ERRORS as error:
+        if not is_damage(error):
+            raise
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise DamageError(path, f"is damaged ({cause})") from error
+
+
+def is_damage(error: Exception) -> bool:
+    """Arrow reports bad content as an OSError too, but without a number."""
+    return not (isinstance(error, MemoryError) or getattr(error, "errno", None))

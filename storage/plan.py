@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from episweep.storage import files, ids
 from episweep.storage.seeds import Seeds
 
+PLAN_COPY = "plan.copy"
 SUPERSEDED = "The task has a new version."
 
 
@@ -65,10 +66,33 @@ class Plan(Struct):
     launches: list[Launch] = []
     prices: list[StoredPrice] = []
     settings: dict[str, Any] = field(default_factory=dict)
+    revision: int = 0
+    repaired_at: float = 0.0  # Earlier replies may follow one that is gone, so a replay need not ask for them.
 
     def case_keys(self, cell: Cell) -> list[str]:
         return self.case_sets[cell.cases] if cell.cases else [""]
 
 
+class _Revision(Struct):
+    revision: int = 0
+
+
 def read_plan(folder: Path) -> Plan:
-    return files.read(folder / "plan.json", Plan) if (folder / "plan.json").exists() else Plan()
+    """The plan is empty if the run has not stored one yet."""
+    path = folder / "plan.json"
+    # The copy is written second and read first, so it is newer only if the plan was put back.
+    copy = files.read_if_sound(folder / PLAN_COPY, _Revision)
+    was_stored = copy or (folder / "live.json").exists()
+    if not path.exists():
+        if was_stored:
+            raise files.DamageError(path, "is missing")
+        return Plan()
+    plan = files.read(path, Plan)
+    if copy and copy.revision > plan.revision:
+        raise files.DamageError(path, "is older than the run's other files")
+    return plan
+
+
+def write_plan(folder: Path, plan: Plan) -> None:
+    plan.revision += 1
+    files.write_with_copy(folder / "plan.json", folder / PLAN_COPY, plan)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from msgspec.structs import astuple
 
 from episweep.storage import field_types
-from episweep.storage.files import StoreError
+from episweep.storage.files import DamageError
 from episweep.storage.manifest import Field, Manifest
 from episweep.storage.plan import Cell
 from episweep.storage.records import PROBE, Answered, Asked, Began, Ended, Noted, Record, Sent, Stepped, Tally, Text
@@ -56,6 +57,9 @@ _EPISODES = {
     "started_at": TIME,
     "ended_at": TIME,
 }
+TIMES = ["episode_id", "worker", "started_at", "ended_at"]
+# A retry replaces an episode's score and its rows, never what was bought for it.
+APPEND_ONLY = ("calls", "steps")
 _CRASH = "The run ended while this call was in flight."
 
 
@@ -81,11 +85,25 @@ def stored_schemas(manifest: Manifest, cells: Mapping[str, Cell]) -> dict[str, p
     return {name: table.schema for name, table in tables.items()}
 
 
-class Rows:
-    """Collects rows episode by episode. `replaced` has the ids whose earlier rows go, by table or for all (`*`)."""
+def outdated(table: str, replaced: Mapping[str, set[str]], manifest: Manifest) -> set[str]:
+    """The ids whose stored rows in this table give way to the journal's."""
+    return set() if table in APPEND_ONLY else replaced.get("*", set()) | replaced.get(table, set())
 
-    def __init__(self) -> None:
+
+def _gap(episode: str) -> DamageError:
+    return DamageError(Path("journal"), f"lacks earlier records of the episode {episode}")
+
+
+class Rows:
+    """Collects the rows of the tables, episode by episode.
+
+    `replaced` has the ids whose earlier rows go, by table or for all (`*`). `replayed` has those that ended again
+    without a new call or step. The manifest learns here which rows are the task's and which the session's.
+    """
+
+    def __init__(self, manifest: Manifest | None = None) -> None:
         self.replaced: dict[str, set[str]] = defaultdict(set)
+        self._manifest = manifest or Manifest()
         self._calls: list[tuple[Any, ...]] = []
         self._texts: list[Text] = [PROBE]
         self._prompts: list[list[int]] = []
@@ -101,16 +119,19 @@ class Rows:
         asked: dict[int, tuple[Asked, int]] = {}
         in_flight: dict[int, Sent] = {}
         noted: dict[str, list[dict[str, Any]]] = {}
+        recorded: dict[str, list[dict[str, Any]]] = {}
         began, tally, origin = None, Tally(), 0
         for record in records:
             if isinstance(record, Asked):
                 asked[record.serial] = record, origin
                 self._texts += record.fresh
             elif isinstance(record, Sent):
+                if record.serial not in asked:
+                    raise _gap(episode)
                 in_flight[record.serial] = record
             elif isinstance(record, Answered):
-                if record.serial not in asked or record.serial not in in_flight:
-                    raise StoreError(f"The journal lacks earlier records of {episode}. Restore it from a backup.")
+                if record.serial not in in_flight:
+                    raise _gap(episode)
                 self._add_call(*asked[record.serial], in_flight.pop(record.serial), record, tally)
             elif isinstance(record, Began):
                 began, tally, origin = record, tally if began else record.earlier, len(self._texts)
@@ -122,10 +143,10 @@ class Rows:
                 self.replaced[record.table].add(episode)
             elif began:
                 self._add_episode(began, record, tally)
-                noted |= record.tables
+                recorded = record.tables
         for serial, sent in in_flight.items() if abandoned else ():
             self._add_call(*asked[serial], sent, Answered(episode, serial, "lost", "crash", _CRASH), tally)
-        for table, rows in noted.items():
+        for table, rows in (recorded | noted).items():
             self._own[table] += ({"episode_id": episode, **row} for row in rows)
 
     def _add_call(self, asked: Asked, origin: int, sent: Sent, answered: Answered, tally: Tally) -> None:
@@ -156,6 +177,8 @@ class Rows:
     def tables(self, cells: Mapping[str, Cell], fields: dict[str, list[Field]]) -> dict[str, pa.Table]:
         """Every table that the run has, also those with no row here. `fields` grows to hold the rows."""
         used = pa.array(self._cells, _TEXT).dictionary_encode()
+        if unknown := set(self._cells) - cells.keys():
+            raise DamageError(Path("plan.json"), f"lacks the cell {min(unknown)}, so it is older than the journal")
         described = describe([cells[id] for id in used.dictionary.to_pylist()], fields)
         episodes = typed(self._episodes, _EPISODES)
         calls = typed(self._calls, _CALLS) | {"messages": self._messages()}

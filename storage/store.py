@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import msgspec
-
-from episweep.storage import files, lock
+from episweep.storage import checksums, files, lock
 from episweep.storage.compaction_process import CompactionProcess
 from episweep.storage.files import StoreError
 from episweep.storage.folder import RESERVED, is_run
 from episweep.storage.journal import Journal
-from episweep.storage.manifest import FORMAT, SERIAL, Manifest, read_manifest
-from episweep.storage.plan import read_plan
+from episweep.storage.manifest import FORMAT, SERIAL, Manifest, journals, read_manifest, write_manifest
+from episweep.storage.plan import read_plan, write_plan
 from episweep.storage.records import Record
 
 COMPACT_BYTES = 16 << 20
@@ -22,7 +20,7 @@ _RESERVE_BYTES = 1 << 20
 
 
 class Store:
-    """Holds the folder's lock, which dies with the process. Opening finishes whatever a crash left undone.
+    """Writes a run's plan and records, under its lock. Opening finishes whatever a crash left undone.
 
     `failure` is the first error of the disk. The run should then stop; `append` works for as long as it can.
     """
@@ -41,16 +39,20 @@ class Store:
         self._compacting = self._syncing
         try:
             if not is_run(folder):
-                files.write(folder / "manifest.json", msgspec.json.encode(Manifest()))
+                write_manifest(folder, Manifest(run_id=os.urandom(8).hex()))
             manifest = read_manifest(folder)
             self.plan = read_plan(folder)
+            for path in [*(folder / name for name in manifest.listed()), *journals(folder, manifest)]:
+                checksums.check_path(path, manifest.facts.get(f"{path.parent.name}/{path.name}"))
+            for path in checksums.inputs_of(folder):
+                checksums.check_input(path)
             (folder / "journal").mkdir(exist_ok=True)
             numbers = [int(path.stem) + 1 for path in folder.glob(f"journal/{SERIAL}.log")]
             self._next = max([manifest.first_journal, *numbers])
             self._limit = COMPACT_BYTES
             self._reserve = folder / "journal" / "ballast"
             self._reserve.unlink(missing_ok=True)
-            self._fresh = not manifest.files and not numbers
+            self._fresh = not (manifest.files or numbers or any(folder.glob(f"calls/part-{SERIAL}.parquet")))
             if not self._fresh or manifest.format < FORMAT:
                 self.compact_all()
         except BaseException:
@@ -72,7 +74,7 @@ class Store:
         self._process = self._process or CompactionProcess(self.folder, self._lock)
 
     def save_plan(self) -> None:
-        files.write(self.folder / "plan.json", msgspec.json.encode(self.plan))
+        write_plan(self.folder, self.plan)
 
     def append(self, records: Sequence[Record]) -> bool:
         """Whether the records are in the journal. After one refusal, all later ones are refused."""
@@ -105,8 +107,7 @@ class Store:
                 self.failure = self.failure or job.exception()
                 self._reserve.unlink(missing_ok=True)
         # The open journal would go on taking records that nobody can read.
-        if not self.failure and not (self.folder / "writer.lock").exists():
-            self.failure = FileNotFoundError("the run's folder or its lock was moved or deleted")
+        self.failure = self.failure or self._moved()
         if not (journal := self._journal) or self.failure:
             return
         if journal.size >= self._limit and self._compacting.done():
@@ -114,6 +115,11 @@ class Store:
             self._compacting = self._compactor.submit(self._compact, self._next, everything=False)
         elif journal.size > self._synced and self._syncing.done():
             self._synced, self._syncing = journal.size, self._syncer.submit(journal.sync)
+
+    def _moved(self) -> OSError | None:
+        if (self.folder / "writer.lock").exists():
+            return None
+        return FileNotFoundError("the run's folder or its lock was moved or deleted")
 
     def sync(self) -> "Future[None]":
         """Done once all that was appended would survive a power cut."""
@@ -126,6 +132,8 @@ class Store:
             self._syncer.submit(journal.close)
 
     def _compact(self, before: int, everything: bool) -> None:
+        if error := self._moved():
+            raise error
         if everything or not (self._process and self._process.compact(before)):
             from episweep.storage.compact import compact_if_needed
 

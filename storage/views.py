@@ -7,21 +7,23 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import BinaryIO
 
 import duckdb
 import pyarrow as pa
 
-from episweep.storage import files, ids, parquet, plan_tables
-from episweep.storage.compact import APPEND_ONLY
-from episweep.storage.files import StoreError
+from episweep.storage import checksums, files, ids, parquet, plan_tables, unlisted
+from episweep.storage.files import DamageError, StoreError, repair_advice
 from episweep.storage.folder import has_writer, runs_in
-from episweep.storage.journal import JournalReader
+from episweep.storage.journal import open_all
 from episweep.storage.manifest import journals, read_manifest
 from episweep.storage.plan import SUPERSEDED, read_plan
 from episweep.storage.regroup import by_episode
-from episweep.storage.rows import Rows, stored_schemas
+from episweep.storage.rows import Rows, outdated, stored_schemas
 
-_PLANNED = ("cells", "launches", "prices")
+PLAN_TABLES = ("cells", "launches", "prices")
+# Files of format 1 have no checksum. Decoding them finds most damage, and is quick up to this size in all.
+_MOST_DECODED_BYTES = 16 << 20
 _CELLS = """
     SELECT * EXCLUDE (stopped, scored, failed)
         REPLACE (if(stopped = {superseded}, coalesce(scored + failed, 0), planned) AS planned),
@@ -40,7 +42,8 @@ _MEMBERS = """
 """
 
 
-def connect(folder: Path) -> duckdb.DuckDBPyConnection:
+def new_database() -> duckdb.DuckDBPyConnection:
+    """An empty database that downloads nothing, and writes nothing into the working folder."""
     db = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
@@ -48,27 +51,34 @@ def connect(folder: Path) -> duckdb.DuckDBPyConnection:
         }
     )
     db.execute("SET enable_progress_bar = false")
+    return db
+
+
+def connect(folder: Path) -> duckdb.DuckDBPyConnection:
+    db = new_database()
     files.raise_file_limit()
     held = ExitStack()
     weakref.finalize(db, held.close)
     parts: dict[str, list[str]] = defaultdict(list)
     for run in runs_in(folder):
         name = "" if run == folder else f", {_literal(str(run.relative_to(folder)))} AS run"
-        for table, query in _Snapshot(run, held).queries().items():
+        with files.naming_run(run):
+            found = _Snapshot(run, held).queries()
+        for table, query in found.items():
             parts[table].append(f"SELECT *{name} FROM ({query})")
     for table, queries in parts.items():
         try:
             db.execute(f"CREATE VIEW {_name(table)} AS {' UNION ALL BY NAME '.join(queries)}")
         except (duckdb.InvalidInputException, duckdb.IOException) as error:
             cause = str(error).partition("\n")[0]
-            raise StoreError(f"Cannot read '{table}' in {folder} ({cause}). If damaged, restore a backup.") from error
+            raise StoreError(f"Cannot read '{table}' in {folder} ({cause}). {repair_advice(folder)}") from error
     return db
 
 
 def export_plan(folder: Path) -> None:
     """Write the tables that come from the plan as Parquet too."""
     with closing(connect(folder)) as db:
-        for table in _PLANNED:
+        for table in PLAN_TABLES:
             rows = db.sql(f"FROM {table}").to_arrow_table()
             (folder / table).mkdir(exist_ok=True)
             parquet.write(draft := folder / table / f"{table}.tmp", rows.schema, [rows])
@@ -76,28 +86,45 @@ def export_plan(folder: Path) -> None:
 
 
 class _Snapshot:
-    """Holds every file open and names it by its descriptor, because a compaction may delete it at any moment."""
+    """One run's files at one moment, checked against their checksums.
+
+    It holds every file open and names it by its descriptor, because a compaction may delete it at any moment.
+    """
 
     def __init__(self, run: Path, held: ExitStack) -> None:
         self._held = held
         while not self._open(run):
             pass
         self._plan = read_plan(run)
+        opened = {name: file for each in self._stored.values() for name, file in each.items()}
+        if self._manifest.carried:
+            opened[self._manifest.carried] = self._readers[0].file
+        facts = self._manifest.facts
+        checksums.check_all({file: facts[name] for name, file in opened.items() if name in facts})
+        unchecked = [file for name, file in opened.items() if name not in facts and name.endswith(".parquet")]
+        is_small = sum(os.fstat(file.fileno()).st_size for file in unchecked) <= _MOST_DECODED_BYTES
+        for file in unchecked:
+            # DuckDB would name a damaged file by its descriptor.
+            (parquet.decode_all if is_small else parquet.row_count)(file)
 
     def _open(self, run: Path) -> bool:
         self._manifest = manifest = read_manifest(run)
         self._abandoned = not has_writer(run)
         with ExitStack() as stack:
             try:
-                self._stored = {
-                    table: [stack.enter_context((run / name).open("rb")).fileno() for name in names]
+                self._stored: dict[str, dict[str, BinaryIO]] = {
+                    table: {name: stack.enter_context((run / name).open("rb")) for name in names}
                     for table, names in manifest.files.items()
                 }
-                self._readers = [stack.enter_context(closing(JournalReader(p))) for p in journals(run, manifest)]
-            except FileNotFoundError as error:
-                if read_manifest(run) == manifest:
-                    raise StoreError(f"{error.filename} is missing from the run. Restore it from a backup.") from error
-                return False
+                self._readers = open_all(journals(run, manifest), stack)
+                if self._abandoned:
+                    unlisted.check(run, manifest, unlisted.find(run, manifest))
+            except (FileNotFoundError, DamageError) as error:
+                if read_manifest(run) != manifest or (self._abandoned and has_writer(run)):
+                    return False
+                if isinstance(error, DamageError):
+                    raise
+                raise DamageError(Path(error.filename), "is missing") from error
             if read_manifest(run) != manifest:
                 return False
             self._held.enter_context(stack.pop_all())
@@ -109,7 +136,7 @@ class _Snapshot:
         recent: dict[str, list[tuple[str, pa.Schema]]] = defaultdict(list)
         replaced: dict[str, set[str]] = defaultdict(set)
         for groups in by_episode(self._readers):
-            rows = Rows()
+            rows = Rows(self._manifest)
             for episode in sorted(groups):
                 rows.add(episode, groups.pop(episode), self._abandoned)
             for table, episodes in rows.replaced.items():
@@ -123,8 +150,8 @@ class _Snapshot:
         for table, empty in Rows().tables(cells, fields).items():
             sources = recent[table]
             if table in self._stored:
-                stored = _scan(self._stored[table])
-                if gone := table not in APPEND_ONLY and replaced["*"] | replaced[table]:
+                stored = _scan([file.fileno() for file in self._stored[table].values()])
+                if gone := outdated(table, replaced, self._manifest):
                     stored += f" WHERE episode_id NOT IN ({self._as_file(pa.table({'id': list(gone)}))})"
                 sources = [(stored, before[table]), *sources]
             queries[table] = " UNION ALL ".join(_widened(source, old, empty.schema) for source, old in sources)

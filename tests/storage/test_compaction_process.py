@@ -34,8 +34,8 @@ def numbers(folder):
 
 
 def children():
-    children = (each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE)
-    return [each for each in children if "episweep.storage.compaction_process" in each.cmdline()]
+    alive = (each for each in psutil.Process().children() if each.status() != psutil.STATUS_ZOMBIE)
+    return [each for each in alive if "episweep.storage.compaction_process" in each.cmdline()]
 
 
 def test_the_child_does_the_work_and_ends_with_the_store(run, monkeypatch):

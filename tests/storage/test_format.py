@@ -50,7 +50,6 @@ def test_reading_an_older_format_writes_nothing_and_a_migration_can_be_cut_off(l
     assert stored() == before
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("episweep.storage.files.write", Mock(side_effect=KeyboardInterrupt))
-        patch.setattr("episweep.storage.compact.delete_unlisted", Mock())
         Store(lab.out)
     assert read_manifest(lab.out).format == 1 and lab.sql("FROM calls ORDER BY episode_id, number") == rows
     Store(lab.out).close()

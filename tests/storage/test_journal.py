@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from episweep.storage.files import StoreError
-from episweep.storage.journal import Journal, JournalReader
+from episweep.storage.journal import Journal, JournalReader, sound_frames
 from episweep.storage.records import Stepped
 
 FRAMES = [[Stepped(f"e-{frame}", "key", "name", "x" * size) for size in range(frame + 1)] for frame in range(4)]
@@ -39,10 +39,18 @@ def test_zeros_left_by_a_power_cut_are_a_torn_end(written):
     assert read(path) == FRAMES[:2]
 
 
-def test_damage_at_any_byte_before_the_last_frame_is_reported(written):
+def test_damage_at_any_byte_is_reported(written):
     path, ends = written
     content = path.read_bytes()
-    for place in range(ends[-2]):
+    for place in range(ends[-1]):
         path.write_bytes(content[:place] + bytes([content[place] ^ 0x40]) + content[place + 1 :])
         with pytest.raises(StoreError, match="damaged at byte"):
             read(path)
+        assert len(list(sound_frames(path))) == len(FRAMES) - 1
+
+
+def test_a_torn_end_is_damage_if_another_file_follows(written):
+    path, ends = written
+    path.write_bytes(path.read_bytes()[: ends[1] + 20])
+    with closing(JournalReader(path, is_last=False)) as reader, pytest.raises(StoreError, match="cut off at byte"):
+        list(reader)

@@ -1,10 +1,10 @@
 from pathlib import Path
 
-from episweep.storage.compact import delete_unlisted
 from episweep.storage.manifest import Manifest
+from episweep.storage.unlisted import tidy
 
 
-def test_a_journal_that_the_writer_starts_during_a_sweep_survives_it(tmp_path, monkeypatch):
+def test_a_journal_that_the_writer_starts_during_tidying_survives_it(tmp_path, monkeypatch):
     (tmp_path / "journal").mkdir()
     (tmp_path / "journal" / "00000000.log").touch()
     glob, started = Path.glob, []
@@ -16,7 +16,7 @@ def test_a_journal_that_the_writer_starts_during_a_sweep_survives_it(tmp_path, m
         return found
 
     monkeypatch.setattr(Path, "glob", glob_then_start_a_journal)
-    delete_unlisted(tmp_path, Manifest(first_journal=1))
+    tidy(tmp_path, Manifest(first_journal=1))
     assert sorted((tmp_path / "journal").iterdir()) == started
 
 

@@ -6,8 +6,6 @@ import shutil
 import signal
 from contextlib import suppress
 
-import pytest
-
 import episweep
 from episweep.storage.folder import has_writer
 from support.lab import until
@@ -79,14 +77,6 @@ def test_closed_streams_change_no_exit_code(lab):
 
     lab.command("run", lab.talk, "model=scripted/echo", f"out={lab.out}", preexec_fn=close_both)
     assert lab.one("SELECT status FROM episodes") == "ok"
-
-
-def test_a_damaged_parquet_file_is_reported_by_its_table(lab):
-    lab.run(lab.talk, "model=scripted/echo")
-    os.truncate(next(lab.out.glob("calls/*.parquet")), 100)
-    for use in (lambda: lab.sql("FROM episodes"), lab.resume):
-        with pytest.raises(episweep.ConfigError, match="Cannot read 'calls'"):
-            use()
 
 
 def test_a_command_exits_although_a_step_never_ends(lab):
