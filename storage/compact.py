@@ -16,7 +16,7 @@ from episweep.storage.manifest import FORMAT, Manifest, journals, read_manifest,
 from episweep.storage.plan import Cell
 from episweep.storage.records import Ended, Noted
 from episweep.storage.regroup import by_episode
-from episweep.storage.rows import Rows, outdated, stored_schemas
+from episweep.storage.rows import TIMES, Rows, outdated, stored_schemas, with_first_times
 from episweep.storage.table_writer import facts_of, write_part
 
 # This many files of about one size become one, until they are large.
@@ -108,6 +108,9 @@ class _Compaction:
             self._replaced[table] |= ids
         for table, part in rows.tables(cells, self.manifest.fields).items():
             self._schemas[table] = part.schema
+            if table == "episodes":
+                stored = (parquet.columns(self._folder / name, TIMES) for name in self._old.files.get(table, ()))
+                part = with_first_times(part, rows.replayed, stored)
             # An empty first file lets a reader's glob match from the start.
             if part.num_rows or table not in self.manifest.files:
                 self.manifest.files.setdefault(table, []).append(self._write(table, [part]))

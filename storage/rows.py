@@ -1,7 +1,7 @@
 """Turns journal records into rows of the tables. Compaction and live queries both do it this way."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import astuple
 
-from episweep.storage import field_types
+from episweep.storage import field_types, ids
 from episweep.storage.files import DamageError
 from episweep.storage.manifest import Field, Manifest
 from episweep.storage.plan import Cell
@@ -87,7 +87,24 @@ def stored_schemas(manifest: Manifest, cells: Mapping[str, Cell]) -> dict[str, p
 
 def outdated(table: str, replaced: Mapping[str, set[str]], manifest: Manifest) -> set[str]:
     """The ids whose stored rows in this table give way to the journal's."""
-    return set() if table in APPEND_ONLY else replaced.get("*", set()) | replaced.get(table, set())
+    if table in APPEND_ONLY:
+        return set()
+    replayed = set() if table in manifest.unknown_origin else replaced.get("*", set())
+    return (replayed - manifest.noted.get(table, set())) | replaced.get(table, set())
+
+
+def with_first_times(episodes: pa.Table, replayed: set[str], stored: Iterable[pa.Table]) -> pa.Table:
+    """Give episodes that were only replayed the worker and times of their stored rows, whose `TIMES` are given."""
+    if not replayed:
+        return episodes
+    chosen = pa.array(list(replayed), _TEXT)
+    for times in stored:
+        times = times.filter(pc.is_in(times["episode_id"], chosen))
+        places = pc.index_in(episodes["episode_id"], times["episode_id"].combine_chunks())
+        for name in TIMES[1:]:
+            column = pc.coalesce(times[name].take(places), episodes[name])
+            episodes = episodes.set_column(episodes.schema.get_field_index(name), name, column)
+    return episodes
 
 
 def _gap(episode: str) -> DamageError:
@@ -103,6 +120,7 @@ class Rows:
 
     def __init__(self, manifest: Manifest | None = None) -> None:
         self.replaced: dict[str, set[str]] = defaultdict(set)
+        self.replayed: set[str] = set()
         self._manifest = manifest or Manifest()
         self._calls: list[tuple[Any, ...]] = []
         self._texts: list[Text] = [PROBE]
@@ -120,7 +138,7 @@ class Rows:
         in_flight: dict[int, Sent] = {}
         noted: dict[str, list[dict[str, Any]]] = {}
         recorded: dict[str, list[dict[str, Any]]] = {}
-        began, tally, origin = None, Tally(), 0
+        began, tally, origin, earlier_rows = None, Tally(), 0, 0
         for record in records:
             if isinstance(record, Asked):
                 asked[record.serial] = record, origin
@@ -134,6 +152,7 @@ class Rows:
                     raise _gap(episode)
                 self._add_call(*asked[record.serial], in_flight.pop(record.serial), record, tally)
             elif isinstance(record, Began):
+                earlier_rows = earlier_rows if began else record.earlier.rows
                 began, tally, origin = record, tally if began else record.earlier, len(self._texts)
             elif isinstance(record, Stepped):
                 self._steps.append((episode, tally.rows, record.name, record.result, record.key))
@@ -141,11 +160,19 @@ class Rows:
             elif isinstance(record, Noted):
                 noted[record.table] = record.rows
                 self.replaced[record.table].add(episode)
+                if ids.is_episode_id(episode):
+                    self._manifest.noted.setdefault(record.table, set()).add(episode)
             elif began:
                 self._add_episode(began, record, tally)
                 recorded = record.tables
+                if began.replaces and tally.rows == earlier_rows:
+                    self.replayed.add(episode)
         for serial, sent in in_flight.items() if abandoned else ():
             self._add_call(*asked[serial], sent, Answered(episode, serial, "lost", "crash", _CRASH), tally)
+        if recorded:
+            self._manifest.unknown_origin.difference_update(recorded)
+            by_session = self._manifest.noted
+            recorded = {table: rows for table, rows in recorded.items() if episode not in by_session.get(table, ())}
         for table, rows in (recorded | noted).items():
             self._own[table] += ({"episode_id": episode, **row} for row in rows)
 

@@ -19,7 +19,7 @@ from episweep.storage.journal import open_all
 from episweep.storage.manifest import journals, read_manifest
 from episweep.storage.plan import SUPERSEDED, read_plan
 from episweep.storage.regroup import by_episode
-from episweep.storage.rows import Rows, outdated, stored_schemas
+from episweep.storage.rows import TIMES, Rows, outdated, stored_schemas, with_first_times
 
 PLAN_TABLES = ("cells", "launches", "prices")
 # Files of format 1 have no checksum. Decoding them finds most damage, and is quick up to this size in all.
@@ -142,6 +142,9 @@ class _Snapshot:
             for table, episodes in rows.replaced.items():
                 replaced[table] |= episodes
             for table, part in rows.tables(cells, fields).items():
+                if table == "episodes":
+                    times = (parquet.columns(file, TIMES) for file in self._stored.get(table, {}).values())
+                    part = with_first_times(part, rows.replayed, times)
                 if part.num_rows or table not in self._stored:
                     recent[table].append((self._as_file(part), part.schema))
         for reader in self._readers:
