@@ -22,6 +22,7 @@ COMMANDS = {
     "resume": ("episweep.cli.play:resume", "Finish every sweep in a run."),
     "rescore": ("episweep.cli.play:rescore", "Score recorded replies again with the current task code."),
     "status": ("episweep.cli.status:status", "Show progress, spend and failures."),
+    "verify": ("episweep.cli.verify:verify", "Check a run's files, and repair it with --repair."),
     "sql": ("episweep.cli.sql:sql", "Query a run with DuckDB."),
     "report": ("episweep.cli.report:report", "Print metrics with intervals, counts and cost."),
     "compare": ("episweep.cli.report:compare", "Print the paired difference between two models or settings."),
