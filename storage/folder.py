@@ -8,6 +8,7 @@ from episweep.storage.files import StoreError
 from episweep.storage.manifest import MANIFEST_COPY, SERIAL
 
 NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
+SET_ASIDE = "set-aside"
 # Views and folders of Episweep's own, which a task's table cannot be named after.
 RESERVED = frozenset(
     {
@@ -40,7 +41,7 @@ def runs_in(folder: Path) -> list[Path]:
     if is_run(folder):
         return [folder]
     found = (path.parent for depth in ("*", "*/*", "*/*/*") for path in folder.glob(f"{depth}/journal"))
-    if runs := sorted(run for run in found if is_run(run)):
+    if runs := sorted(run for run in found if run.parent.name != SET_ASIDE and is_run(run)):
         return runs
     raise StoreError(f"{folder} is neither a run nor a folder of runs. Give the folder that was `out` in `run`.")
 

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 
 from episweep.storage import parquet
 from episweep.storage.files import DamageError
+from episweep.storage.folder import SET_ASIDE
 from episweep.storage.journal import JournalReader
 from episweep.storage.manifest import SERIAL, Footer, Manifest, journals, serial_of
 from episweep.storage.records import Answered, Sent
 
-SET_ASIDE = "set-aside"
 # A call's episode, the microsecond at which it was sent, and whether this counts its answer or its request.
 _Calls = Counter[tuple[str, int, bool]]
 

@@ -34,7 +34,7 @@ class CrashLog:
         self._deaths = _Deaths()
         self._marks: mmap.mmap | bytearray = bytearray(_SLOTS * _SLOT_BYTES)
         self._free = list(range(1, _SLOTS))
-        self._path = folder and folder / "running"
+        self._path = folder and folder / "running.marks"
         if self._path:
             with suppress(OSError, ValueError):  # The run can do without, as on a file system that maps no files.
                 self._count_death(self._path, self._path.with_name("deaths.json"), forgets)

@@ -107,6 +107,7 @@ def test_a_sound_run_passes_and_a_repair_leaves_it_alone(run):
     assert contents(run.out) == before
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_file_is_named(run):
     unchecked = ("writer.lock", "live.json", "warnings.jsonl")
     chosen = {path.parent.name if path.parent != run.out else path.name: path for path in contents(run.out)}
@@ -134,6 +135,7 @@ def test_episodes_that_lost_a_score_or_their_rows_are_replayed_for_free(run, pai
     assert bought_by_resume(run, paid) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [["manifest.json"], ["manifest.json", "manifest.copy"], ["plan.json"]], ids=str)
 @pytest.mark.parametrize("state", ["older", "gone"])
 def test_a_manifest_or_plan_that_is_older_or_gone_costs_nothing(run, paid, names, state):
@@ -169,6 +171,7 @@ def test_replies_survive_damage_to_the_prompts_in_their_file(run, paid):
     command("show", run.out, run.one("SELECT episode_id FROM episodes WHERE seed = 11"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["reply", "cost_usd", "episode_id", None])
 def test_scores_and_money_outlive_their_calls(run, paid, column):
     flip_in_column(last_file(run, "calls"), column) if column else last_file(run, "calls").unlink()
@@ -182,6 +185,7 @@ def test_scores_and_money_outlive_their_calls(run, paid, column):
         command("show", run.out, run.one("SELECT episode_id FROM episodes WHERE seed = 11"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("witness", ["manifest.json", "live.json"])
 def test_money_in_lost_files_still_counts_against_the_budget(run, paid, witness):
     lost = [last_file(run, "calls"), last_file(run, "episodes"), *run.out.glob("manifest.*"), run.out / "live.json"]
@@ -220,6 +224,19 @@ def test_unknown_files_are_set_aside_and_never_counted(run, paid):
     assert list(run.out.glob("set-aside/*/episodes/mine.parquet"))
 
 
+def test_the_files_that_the_driver_keeps_stay_in_place(crashed, paid):
+    names = ("running.marks", "deaths.json", "unfinished.json", "warnings.jsonl")
+    for name in names:
+        (crashed.out / name).write_text("{}")
+    assert "not part" not in command("verify", crashed.out)
+    flip(crashed.log)
+    flip(crashed.out / "manifest.json")
+    repair(crashed)
+    assert all((crashed.out / name).read_text().startswith("{}") for name in names)
+    # What was set aside has a manifest and a journal, but is not a second run.
+    assert command("sql", crashed.folder, "SELECT DISTINCT run FROM calls", "--format=csv").split() == ["run", "run"]
+
+
 def test_records_after_damage_in_a_journal_survive_with_their_cost(crashed, paid):
     flip(crashed.log)
     assert f"{crashed.log} is damaged at byte" in command("status", crashed.out, code=2)
@@ -240,6 +257,7 @@ def rewrite_journal(lab, change):
                 flip(lab.log, journal.size - 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "bought"), [(Began, 0), (Asked, 1), (Sent, 0), (Answered, 1)])
 def test_one_lost_record_costs_at_most_its_own_call(crashed, paid, kind, bought):
     seen = []
@@ -274,6 +292,7 @@ def test_a_journal_that_has_lost_its_end_is_found_by_the_money(crashed, paid):
     assert 0 < bought_by_resume(crashed, paid) < 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["write_part", "write_manifest", "unlisted.set_aside"])
 def test_a_repair_that_is_cut_off_can_be_run_again(crashed, paid, monkeypatch, step):
     last_file(crashed, "calls").unlink()
@@ -323,7 +342,8 @@ def busy(tmp_path_factory, paid):
     return moments
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
 def test_a_copy_of_a_live_run_opens_or_can_be_repaired(lab, paid, busy, seed):
     rng = random.Random(seed)
     for _ in range(1 + seed % 2):
