@@ -118,7 +118,7 @@ class Batches:
 
     def _next_round(self, queue: BatchQueue, cutoff: float) -> list[Call]:
         ledger, waiting, room = self._ledger, queue.calls, min(queue.most, queue.window - queue.open)
-        queue.is_direct = self._has_only_stragglers(queue.route)
+        queue.is_direct, queue.is_short_of_money = self._has_only_stragglers(queue.route), False
         calls: list[Call] = []
         while waiting and (len(calls) < room or queue.is_direct):
             order, _, call = waiting[0]
@@ -130,6 +130,7 @@ class Batches:
             elif usd and usd > ledger.left_usd:
                 self._episodes.out_of_money(call.episode, usd)
             elif usd and (order > cutoff or not ledger.allows_batch(usd)):
+                queue.is_short_of_money = True
                 break
             else:
                 ledger.reserve_batched(usd)

@@ -36,7 +36,7 @@ class Calls:
         self, context: Context, workload: Workload, ledger: Ledger, episodes: Episodes, notices: Notices
     ) -> None:
         self.admission = Admission(context, ledger, episodes)
-        self.retries = Retries(context, episodes, self.admission, notices)
+        self.retries = Retries(context, workload, episodes, self.admission, notices)
         self.forbidden = Forbidden(context, workload, episodes)
         batched = [] if workload.offline else [route for route in workload.routes if route.is_batched]
         self.batch_queues = {route: BatchQueue(route) for route in batched}
@@ -48,6 +48,11 @@ class Calls:
             notices,
         )
         self._last_fitted: dict[Route, Fitted] = {}
+
+    @property
+    def is_short_of_money(self) -> bool:
+        """Whether a call waits for room in the budget."""
+        return self.admission.is_short_of_money or any(each.is_short_of_money for each in self.batch_queues.values())
 
     def ask(self, episode: ActiveEpisode, asked: Asked) -> None:
         progress, now = episode.pending.progress, self._context.now

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from episweep.core.effects import Context
 from episweep.core.health import ModelState
@@ -77,6 +77,9 @@ class Episodes:
         if most is not None and usd > most and self._ledger.is_capped:
             self._notices.overcharged(route, usd, most)
             route.overran(asked, usd, batch)
+
+    def calls_to(self, route: Route) -> Iterator[Call]:
+        return (call for worker in self.workers for call in worker.calls.values() if call.route is route)
 
     def finish_call(self, call: Call) -> None:
         episode, serial = call.episode, call.asked.serial

@@ -45,8 +45,7 @@ class Forbidden:
     def tend(self, is_short_of_money: bool) -> None:
         """Decide for the models that have no other call left to learn from."""
         for route, held in list(self.held.items()) if self._context.now - self._last_at > _QUIET else ():
-            calls = (call for worker in self._episodes.workers for call in worker.calls.values())
-            others = (call for call in calls if call.route is route and call not in held)
+            others = (call for call in self._episodes.calls_to(route) if call not in held)
             # A call that waits for money may be waiting for the held episodes to end.
             if any(call.state in AT_PROVIDER or not is_short_of_money for call in others):
                 continue
@@ -61,5 +60,4 @@ class Forbidden:
             self._in_a_row[route], self._counted_at[route] = 0, served_at
         # A resume retries the episodes that failed so before, and nothing else may be left to succeed.
         self._in_a_row[route] += sum(not (has_worked and call.episode.pending.was == "failed") for call in held)
-        has_more = any(lane.is_open for lane in self._workload.lanes if route in lane.routes)
-        return self._in_a_row[route] >= _ENOUGH or not (has_worked or has_more)
+        return self._in_a_row[route] >= _ENOUGH or not (has_worked or self._workload.has_more_for(route))

@@ -26,7 +26,9 @@ class Health:
         self.in_flight = 0
         self.window = math.inf
         self.failing: set[str] = set()  # the episodes that have met a failure since its last reply
+        self.given_up = 0  # the episodes that have failed for good since then
         self.says_loading = False
+        self.recovered_at = -math.inf  # when a probe was last answered
         self.down_since: float | None = None
         self.failed_probes = 0
         self.probe_at = 0.0
@@ -36,7 +38,11 @@ class Health:
     @property
     def is_worth_waiting_for(self) -> bool:
         """An address that has never answered is more likely wrong than down."""
-        return self.served_at > -math.inf or self.says_loading
+        return self.answered_at > -math.inf or self.says_loading
+
+    @property
+    def answered_at(self) -> float:
+        return max(self.served_at, self.recovered_at)
 
     def send(self) -> int:
         """A request goes out. Gives its number."""
@@ -45,7 +51,7 @@ class Health:
         return self._sent
 
     def served(self, number: int, now: float) -> None:
-        self.served_at = now
+        self.served_at, self.given_up = now, 0
         self.failing.clear()
         # A reply to a request from before the outage says nothing of the present.
         if self.down_since is not None and number > self._sent_when_down:
@@ -73,7 +79,7 @@ class Health:
             self._sent_when_down = self._sent
             self.down_since = now if self.down_since is None else self.down_since
 
-    def recover(self) -> None:
+    def recover(self, now: float) -> None:
         if self.state is ModelState.DOWN:
-            self.state, self.window = ModelState.RECOVERING, _FIRST_WINDOW
+            self.state, self.window, self.recovered_at = ModelState.RECOVERING, _FIRST_WINDOW, now
             self._failed.clear()

@@ -162,7 +162,7 @@ class Machine:
             self._scheduler.forecast(self.episodes.active.values(), self.ledger.left_usd)
         if workload.episode_timeout:
             self.episodes.fail_overdue(workload.episode_timeout)
-        self.calls.forbidden.tend(self.calls.admission.is_short_of_money)
+        self.calls.forbidden.tend(self.calls.is_short_of_money)
         if workload.state is RunState.STOPPING:
             return
         self.batches.tend(self._scheduler.cutoff)

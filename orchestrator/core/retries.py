@@ -8,7 +8,7 @@ from episweep.core.episodes import Episodes
 from episweep.core.health import ModelState
 from episweep.core.notices import Notices, stop_reason
 from episweep.core.routes import Route
-from episweep.core.state import Call, CallState
+from episweep.core.state import Call, CallState, Workload
 from episweep.providers.wire import TEMPORARY, Answer
 from episweep.storage.records import PROBE, Asked
 
@@ -20,6 +20,8 @@ _RETRIES_AFTER_SILENCE = 2
 _RETRIES_OF_A_NEW_ADDRESS = 5
 # A model's only call shows an outage by failing this often.
 _LONE_FAILURES = 3
+# A model that answers only probes stops once it has failed so many episodes in a row.
+_MOST_GIVEN_UP = 20
 _PROBE_SAMPLING = '{"max_tokens":16}'
 
 
@@ -30,14 +32,17 @@ class Retries:
     that the server cannot take.
     """
 
-    def __init__(self, context: Context, episodes: Episodes, admission: Admission, notices: Notices) -> None:
-        self._context, self._episodes, self._admission, self._notices = context, episodes, admission, notices
+    def __init__(
+        self, context: Context, workload: Workload, episodes: Episodes, admission: Admission, notices: Notices
+    ) -> None:
+        self._context, self._workload, self._episodes = context, workload, episodes
+        self._admission, self._notices = admission, notices
         self._probes: dict[Route, Call] = {}
 
     def rate_limited(self, call: Call, answer: Answer, rest: float) -> None:
         now, route = self._context.now, call.route
         self._notices.retrying(route, answer)
-        refused_for = now - max(route.health.served_at, now if call.first_sent_at is None else call.first_sent_at)
+        refused_for = now - max(route.health.answered_at, now if call.first_sent_at is None else call.first_sent_at)
         self._admission.back_off(call, now + rest)
         if max(answer.retry_after or 0, refused_for) > LONGEST_RATE_LIMIT:
             self._episodes.stop_model(route, stop_reason(route, "daily_quota", answer.error))
@@ -50,8 +55,7 @@ class Retries:
         call.failures += 1
         call.silences += answer.went_silent
         call.last_failure = answer.cause or "", answer.error
-        call.first_failed_at = now if call.first_failed_at is None else call.first_failed_at
-        if not (batch or call.fails_alone) and self._suggests_outage(call):
+        if not batch and self._suggests_outage(call):
             health.go_down(now, now + self._backoff(1, answer.retry_after))
         if health.state is ModelState.DOWN:
             self._admission.hold(call)
@@ -64,10 +68,10 @@ class Retries:
         health = call.route.health
         if health.ends_a_row_of_failures(call.number):
             return True
-        is_alone = call.failures >= _LONE_FAILURES and not health.in_flight
-        return health.is_worth_waiting_for and (
-            self._is_exhausted(call) or (is_alone and health.served_at < call.sent_at)
-        )
+        if self._is_exhausted(call):
+            return health.is_worth_waiting_for or len(health.failing) > 1
+        is_alone = call.failures >= _LONE_FAILURES and not (health.in_flight or call.fails_alone)
+        return is_alone and health.is_worth_waiting_for and health.served_at < call.sent_at
 
     def _retries(self, route: Route, cause: str | None) -> int:
         is_new = cause == "unreachable" and not route.health.is_worth_waiting_for
@@ -81,13 +85,15 @@ class Retries:
         return float(max(longest * self._context.rng.uniform(0.5, 1), min(hint or 0, _LONGEST_HINT)))
 
     def _give_up(self, call: Call) -> None:
-        (cause, error), health, now = call.last_failure, call.route.health, self._context.now
-        # Replies can come in after the trouble has begun, so only the later half of the retries counts as silence.
-        since = ((call.first_failed_at or now) + now) / 2 if call.failures > 1 else call.sent_at
+        """The call has had its retries, and nothing shows that its model is down."""
+        (cause, error), route, health = call.last_failure, call.route, call.route.health
         call.state = CallState.HELD
-        if health.served_at < since and (cause == "unreachable" or len(health.failing) > 1):
-            self._episodes.stop_model(call.route, stop_reason(call.route, "outage", error))
+        is_absent = cause == "unreachable" and not health.is_worth_waiting_for
+        if is_absent or (health.given_up >= _MOST_GIVEN_UP and self._workload.has_more_for(route)):
+            self._episodes.stop_model(route, stop_reason(route, "outage", error))
         else:
+            # A resume begins with the episodes that failed so before, and must get past them.
+            health.given_up += call.episode.pending.was != "failed"
             self._episodes.abort(call.episode, cause, f"After {call.failures} attempts: {error}")
 
     def tend(self) -> float:
@@ -137,23 +143,28 @@ class Retries:
         if health.is_worth_waiting_for:
             is_over = now - (now if health.down_since is None else health.down_since) >= route.api.outage_wait
         else:
-            is_over = health.failed_probes >= self._retries(route, answer.cause)
+            has_exhausted = any(self._is_exhausted(held) for *_, held in self._admission.held[route])
+            is_over = has_exhausted or health.failed_probes >= self._retries(route, answer.cause)
         if is_over:
             self._episodes.stop_model(route, stop_reason(route, "outage", answer.error))
         elif health.is_worth_waiting_for:
             self._notices.down(route, answer)
 
     def _recover(self, route: Route) -> None:
-        was_down = route.health.failed_probes > 0
-        route.health.recover()
+        now, was_down = self._context.now, route.health.failed_probes > 0
+        route.health.recover(now)
         if was_down:
             self._notices.back(route)
-        for *_, call in list(self._admission.held[route]):
-            if call.state is CallState.HELD and call.failures:
-                if was_down:  # the failures were not its own
-                    call.failures = call.silences = 0
-                    call.first_failed_at = None
-                elif self._is_exhausted(call):
-                    self._give_up(call)
-                else:
-                    call.fails_alone = True
+            for call in self._episodes.calls_to(route):  # the failures were not their own
+                call.failures, call.silences, call.fails_alone = 0, 0, False
+            return
+        for call in list(iter(lambda: self._admission.take_held(route), None)):
+            if call.state is not CallState.HELD:  # its episode has just been given up
+                continue
+            if not call.failures:
+                self._admission.hold(call)
+            elif self._is_exhausted(call):
+                self._give_up(call)
+            else:
+                call.fails_alone = True
+                self._admission.back_off(call, call.sent_at + self._backoff(call.failures, None))

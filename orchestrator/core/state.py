@@ -182,7 +182,6 @@ class Call:
     number: int = 0  # of its latest attempt, among its model's requests
     sent_at: float = 0.0
     first_sent_at: float | None = None
-    first_failed_at: float | None = None
     failures: int = 0
     silences: int = 0
     last_failure: tuple[str, str | None] = ("", None)  # its cause and its error
@@ -208,6 +207,7 @@ class BatchQueue:
     open: int = 0
     refusals: int = 0
     is_submitting: bool = False
+    is_short_of_money: bool = False
     is_direct: bool = False  # the model's last episodes go by the ordinary route
 
 
@@ -255,3 +255,7 @@ class Workload:
         self.todo = sum(lane.total for lane in self.lanes)
         self.cells = [progress for lane in self.lanes for progress in lane.cells]
         self.routes = list(dict.fromkeys(route for lane in self.lanes for route in lane.routes))
+
+    def has_more_for(self, route: Route) -> bool:
+        """Whether an episode that may call this model has yet to start."""
+        return any(lane.is_open for lane in self.lanes if route in lane.routes)
