@@ -76,6 +76,7 @@ def test_a_slow_compaction_holds_back_new_episodes_so_a_crash_leaves_little_to_c
         fold(folder, *rest)
 
     monkeypatch.setattr(store, "COMPACT_BYTES", 20_000)
+    monkeypatch.setattr("episweep.runtime.loop._TEND_EVERY", 0.002)
     monkeypatch.setattr(compact, "compact", slow)
     assert lab.run(lab.talk, "model=scripted/echo", "seed=range(200)", "concurrency=2").scored == 200
     assert sum(backlogs) > 200_000 and max(backlogs) < 100_000
