@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.simulation import SKEWED, rate, simulate
+from support.stopping_rule import SKEWED, rate, simulate
 
 
 def main(trials: int) -> None:

@@ -45,3 +45,8 @@ def test_the_quota_benchmark_provokes_refusals_when_no_quota_is_known():
 def test_the_cells_benchmark_measures_every_command():
     rows = table("cells.py", "--cells=40", "--only", "models")
     assert {name.partition(":")[0] for name in rows} >= {"plan", "run half", "plan the rest", "run the rest", "resume"}
+
+
+def test_the_simulation_benchmark_plays_many_seeds_or_one():
+    assert table("simulation.py", "--runs=20")["Runs"] == ["20"]
+    assert table("simulation.py", "--seed=7")["Runs that broke a promise, or did not end"][0] == "0"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from episweep.precision import decide
-from support.simulation import SKEWED, rate, scores, simulate
+from support.stopping_rule import SKEWED, rate, scores, simulate
 
 COIN = np.random.default_rng(1).random(2000) < 0.5
 

@@ -1,0 +1,140 @@
+"""What a simulated run plays, and what goes wrong in it."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+
+
+class Outage(NamedTuple):
+    """`kind` is `503`, `reset`, `timeout`, `unreachable`, `loading`, `429` or `403`."""
+
+    kind: str
+    start: float
+    seconds: float
+
+    @property
+    def end(self):
+        return self.start + self.seconds
+
+
+@dataclass
+class Model:
+    """One model at the provider. `api` has the user's settings for it."""
+
+    name: str = "m"
+    api: dict = field(default_factory=dict)
+    latency: float = 0.3
+    quota: tuple = ()  # pairs of a time, and the requests a second from then on
+    has_headers: bool = False
+    retry_after: float | None = None
+    outages: tuple = ()
+    flaky: float = 0.0  # the share of requests that fail by chance, most of them billed
+    thinks: bool = False  # so that the task's default output limit is too low
+    batch_seconds: float = 20.0
+    batch_mishaps: float = 0.0  # the share of batches that expire, or find the queue full
+
+
+@dataclass
+class Scenario:
+    """Each model plays `episodes` seeds. `quirks` maps a seed to what is wrong with it; `task` lists the choices."""
+
+    models: tuple = field(default_factory=lambda: (Model(),))
+    episodes: int = 10
+    turns: tuple = ("ask",) * 3
+    quirks: dict = field(default_factory=dict)
+    max_tokens: int = 100
+    reply_tokens: int = 100
+
+    concurrency: int = 1000
+    budget: float | None = None
+    max_calls: int = 1000
+    episode_timeout: float | None = None
+    grace: float = 20.0
+    tick: float = 0.05
+
+    remote_workers: int = 0  # without any, one worker lives in the driver
+    lag: float = 0.002  # of a message to or from a remote worker
+    startup_lag: float = 0.0  # before a worker's first request can leave
+
+    crashes: int = 0
+    write_failures: int = 0
+    stops: int = 0
+    worker_deaths: int = 0
+    lost_messages: int = 0
+    is_calm: bool = False  # nothing goes wrong, and the quota is all that holds the run back
+
+
+def draw(seed):
+    rng = Random(seed)
+    return _calm(rng) if seed % 20 == 0 else _rough(rng)
+
+
+def _calm(rng):
+    per_second, knowledge = rng.choice([2, 5, 10, 20, 40]), rng.choice(["stated", "headers", "none"])
+    model = Model(
+        api={"rpm": 60 * per_second} if knowledge == "stated" else {},
+        latency=rng.choice([0.05, 0.3, 1.0]),
+        quota=((0, per_second),),
+        has_headers=knowledge == "headers",
+        retry_after=rng.choice([None, 1]),
+    )
+    workers = rng.choice([0, 0, 4])
+    return Scenario((model,), episodes=200, turns=("ask",) * 2, remote_workers=workers, tick=0.25, is_calm=True)
+
+
+def _rough(rng):
+    def sometimes(chance, value, otherwise=0):
+        return value if rng.random() < chance else otherwise
+
+    outage_seconds = rng.choice([0, 0, 0, 0, 3, 30, 30, 600, 3000, 10_000])
+    models = tuple(_rough_model(rng, name, outage_seconds) for name in rng.choice(["a", "a", "ab"]))
+    episodes, workers = rng.randint(2, 14) // len(models), rng.choice([0, 0, 1, 2, 4])
+    turns = tuple(rng.choices(["ask", "gather", "step", "cancel", "judge"], [5, 1, 2, 1, 1], k=rng.randint(1, 4)))
+    turns += ("ask",)
+    quirks = ["poison", "forbidden", "rejected", "refused", "raises", "hangs", *["kills"] * bool(workers)]
+    # One seed stays sound, or nothing could tell a forbidden prompt from a bad key.
+    odd_seeds = rng.sample(range(episodes), min(rng.choice([0, 0, 1, 2]), episodes - 1))
+    quirks = {seed: rng.choice(quirks) for seed in odd_seeds}
+    calls = sum({"gather": 3, "cancel": 3, "step": 0}.get(turn, 1) for turn in turns)
+    # A coarse tick keeps hours of waiting cheap.
+    tick = max(rng.choice([0.05, 0.25, 0.5, 1.0]), 0.5 * bool(quirks), outage_seconds / 150)
+    return Scenario(
+        models,
+        episodes,
+        turns,
+        quirks,
+        reply_tokens=rng.choice([10, 100]),
+        concurrency=rng.choice([1, 3, 8, 1000, 1000]),
+        budget=sometimes(0.5, rng.uniform(0.1, 3) * 0.002 * calls * episodes, None),
+        max_calls=calls,
+        episode_timeout=sometimes(0.2 + ("hangs" in quirks.values()), 30.0, None),
+        grace=rng.choice([0, 0.1, 20]),
+        tick=tick,
+        remote_workers=workers,
+        lag=rng.choice([0.002, 0.05]),
+        crashes=sometimes(0.85, rng.randint(1, 36)),
+        write_failures=sometimes(0.2, rng.randint(1, 2)),
+        stops=sometimes(0.3, rng.randint(1, 3)),
+        worker_deaths=sometimes(0.5 * bool(workers), rng.randint(1, 4)),
+        lost_messages=sometimes(0.3 * bool(workers), rng.randint(1, 2)),
+    )
+
+
+def _rough_model(rng, name, outage_seconds):
+    model = Model(name, {"timeout": rng.choice([5.0, 20.0])}, latency=rng.choice([0.02, 0.3, 2.0]))
+    if outage_seconds:
+        kinds, start = ["503", "503", "reset", "timeout", "unreachable", "loading"], 0
+        for _ in range(rng.randint(0, 2)):
+            start += rng.uniform(0, 6)
+            model.outages += (Outage(rng.choice(kinds), start, outage_seconds * rng.uniform(0.3, 1)),)
+            start = model.outages[-1].end
+    if rng.random() < 0.4:
+        model.quota = tuple((start, rng.choice([1, 3, 10, 50])) for start in (0, rng.uniform(1, 10)))
+        model.has_headers, model.retry_after = rng.random() < 0.5, rng.choice([None, 1])
+    if rng.random() < 0.15:
+        model.api["max_in_flight"] = rng.randint(1, 4)
+    if rng.random() < 0.2:
+        model.api |= {"batch": True, "batch_stragglers": rng.choice([0, 0, 2]), "batch_cancel": rng.random() < 0.5}
+        model.batch_seconds, model.batch_mishaps = rng.choice([1.0, 10.0]), rng.choice([0, 0.3])
+    model.flaky, model.thinks = rng.choice([0, 0, 0.05, 0.2]), rng.random() < 0.1
+    return model
