@@ -20,6 +20,10 @@ class Unscorable(Exception):
     """A task raises this when the replies leave nothing to score. The episode counts as failed and is not retried."""
 
 
+class SandboxFailed(BaseException):
+    """The machine could not run a command. `except Exception` lets this pass, so that it never becomes a score."""
+
+
 class Stopped(Exception):
     """A run ended early (budget, credit, key, disk, outage or a signal). The run can be resumed."""
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import ssl
 from importlib.util import find_spec
 from pathlib import Path
@@ -54,6 +55,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("ray") and not find_spec("ray"):
         pytest.skip("needs Ray, which has no wheel for Python 3.15 or Intel Macs")
+    if item.get_closest_marker("sandbox") and not shutil.which("bwrap"):
+        pytest.skip("needs bubblewrap (apt install bubblewrap)")
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Protocol, TypeVar, overload
 
 from episweep.authoring.agent import Agent, Channel
+from episweep.sandbox.box import Sandbox
 
 T = TypeVar("T")
 
@@ -98,6 +99,13 @@ class Episode:
         An async function is awaited on the event loop instead.
         """
         return await self._host.step(name, function, args)
+
+    def sandbox(self, files: Mapping[str, str | bytes] | None = None, **limits: float) -> Sandbox:
+        """A private folder in which to run commands, for `async with`. It starts with `files`, by their paths.
+
+        The limits are `timeout`, `memory_mb`, `processes`, `output_mb`, `disk_mb` and `record_mb`.
+        """
+        return Sandbox(self._host, files or {}, limits)
 
     async def shared(self, key: Hashable, load: Callable[[], T]) -> T:
         """A heavy object that loads once for each worker and key, in a thread."""
