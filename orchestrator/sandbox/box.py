@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from episweep.errors import SandboxFailed
 from episweep.sandbox import bubblewrap
 from episweep.sandbox.folder import MAX_FILES, MB, Folder, content, put, relative, space_for, unpack
-from episweep.sandbox.limits import Limits
+from episweep.sandbox.limits import SandboxLimits
 
 # The first files are dated 2000, so that a listing is the same in every run. ZIP takes no date before 1980.
 _FIRST_MTIME_NS = 946_684_800 * 10**9
@@ -45,9 +45,9 @@ class Sandbox:
     """
 
     def __init__(self, host: Recorder, files: Mapping[str, str | bytes], limits: Mapping[str, Any]) -> None:
-        if unknown := limits.keys() - asdict(Limits()).keys():
-            raise TypeError(f"A sandbox has no limit '{min(unknown)}'. It has {', '.join(asdict(Limits()))}.")
-        self._host, self._limits = host, Limits(**limits)
+        if unknown := limits.keys() - asdict(SandboxLimits()).keys():
+            raise TypeError(f"A sandbox has no limit '{min(unknown)}'. It has {', '.join(asdict(SandboxLimits()))}.")
+        self._host, self._limits = host, SandboxLimits(**limits)
         self._folder: Folder = {}
         first = {relative(fspath(path)): _bytes(path, data) for path, data in files.items()}
         for path in sorted(first):

@@ -19,7 +19,7 @@ from typing import Any
 from episweep.errors import SandboxFailed
 from episweep.sandbox import seccomp, slots
 from episweep.sandbox.folder import MB, ROOT, Folder, pack, space_for
-from episweep.sandbox.limits import Limits
+from episweep.sandbox.limits import SandboxLimits
 
 _NOBODY = "65534"
 # Seconds past a command's limit in which the supervisor must have copied the files in and out.
@@ -60,11 +60,11 @@ async def check() -> None:
     launcher = tuple(_launcher())
     trial = _trials.get(launcher)
     if not trial or (trial.done() and trial.exception()):
-        trial = _trials[launcher] = _Job("", {}, Limits(), 0).submit()
+        trial = _trials[launcher] = _Job("", {}, SandboxLimits(), 0).submit()
     await asyncio.shield(asyncio.wrap_future(trial))
 
 
-async def run(command: str, folder: Folder, limits: Limits, recorded: int) -> dict[str, Any]:
+async def run(command: str, folder: Folder, limits: SandboxLimits, recorded: int) -> dict[str, Any]:
     """Run a command on a copy of the folder. Give its `exit_code`, `stdout`, `stderr` and `changes` (base64).
 
     `recorded` is how much of `limits.record_mb` earlier commands have used, in bytes.
@@ -79,7 +79,7 @@ async def run(command: str, folder: Folder, limits: Limits, recorded: int) -> di
 class _Job:
     """One command, which a thread runs and the event loop may cancel."""
 
-    def __init__(self, command: str, folder: Folder, limits: Limits, recorded: int) -> None:
+    def __init__(self, command: str, folder: Folder, limits: SandboxLimits, recorded: int) -> None:
         self._launcher, self._folder, self._limits = _launcher(), folder, limits
         self._request = {"command": command, "recorded": recorded, **vars(limits)}
         self._cancelled = threading.Event()

@@ -17,7 +17,7 @@ _MAX_NAME_BYTES = 255
 _MAX_LINKS = 40
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     """A file, folder, link or pipe. `mode` holds its type, and a link's `data` is its target.
 
     Files with the same `hard_link` label are one file.
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 # Paths are relative to ROOT, which has no entry.
-Folder = dict[str, Entry]
+Folder = dict[str, FolderEntry]
 
 
 def pack(old: Folder, new: Folder) -> bytes:
@@ -61,7 +61,7 @@ def unpack(old: Folder, packed: bytes) -> Folder:
         del new[path]
     for path, (mode, mtime_ns, source, hard_link) in header["entries"].items():
         data = old[source].data if isinstance(source, str) else contents[source]
-        new[path] = Entry(mode, mtime_ns, data, hard_link)
+        new[path] = FolderEntry(mode, mtime_ns, data, hard_link)
     return new
 
 
@@ -92,11 +92,11 @@ def put(folder: Folder, path: str, data: bytes, mtime_ns: int) -> None:
     parent = path
     while parent := parent.rpartition("/")[0]:
         if parent not in folder or not stat.S_ISDIR(folder[parent].mode):
-            folder[parent] = Entry(stat.S_IFDIR | 0o755, mtime_ns)
+            folder[parent] = FolderEntry(stat.S_IFDIR | 0o755, mtime_ns)
     if path in folder and stat.S_ISDIR(folder[path].mode):
         for inner in [each for each in folder if each.startswith(f"{path}/")]:
             del folder[inner]
-    folder[path] = Entry(stat.S_IFREG | (0o755 if data.startswith(b"#!") else 0o644), mtime_ns, data)
+    folder[path] = FolderEntry(stat.S_IFREG | (0o755 if data.startswith(b"#!") else 0o644), mtime_ns, data)
 
 
 def content(folder: Folder, path: str) -> bytes:

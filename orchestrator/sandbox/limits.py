@@ -15,7 +15,7 @@ _LEAST = {"timeout": 0.001, "memory_mb": 16, "processes": 1, "output_mb": 0.001,
 
 
 @dataclass(frozen=True)
-class Limits:
+class SandboxLimits:
     """`record_mb` bounds the compressed changes of all commands together. The others hold for each command."""
 
     timeout: float = 60

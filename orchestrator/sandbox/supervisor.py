@@ -19,7 +19,7 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
-from episweep.sandbox.folder import MAX_FILES, MAX_PATH_BYTES, MB, ROOT, Entry, Folder, pack, space_for, unpack
+from episweep.sandbox.folder import MAX_FILES, MAX_PATH_BYTES, MB, ROOT, Folder, FolderEntry, pack, space_for, unpack
 
 WRITABLE = (ROOT, "/tmp", "/dev/shm")
 # As `timeout` and a shell report them.
@@ -294,5 +294,5 @@ def scan(disk_mb: float) -> Folder:
                     data = file.read()
             elif not stat.S_ISFIFO(status.st_mode):
                 continue
-            folder[path] = Entry(status.st_mode, status.st_mtime_ns, data, hard_link)
+            folder[path] = FolderEntry(status.st_mode, status.st_mtime_ns, data, hard_link)
     return folder

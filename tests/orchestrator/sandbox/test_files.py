@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from episweep.sandbox.folder import Entry, content, pack, put, relative, unpack
+from episweep.sandbox.folder import FolderEntry, content, pack, put, relative, unpack
 from support.sandboxes import run, sandbox, with_box
 
 NAMES = st.sampled_from(["a", "b", "é", "\udcff", "x\ny"])
 PATHS = st.lists(NAMES, min_size=1, max_size=3).map("/".join)
 WALKS = st.lists(NAMES | st.sampled_from(["..", ".", "", "work"]), max_size=5).map("/".join)
-ENTRIES = st.builds(Entry, st.integers(0, 0o177777), st.integers(), st.binary(max_size=2), st.none() | PATHS)
+ENTRIES = st.builds(FolderEntry, st.integers(0, 0o177777), st.integers(), st.binary(max_size=2), st.none() | PATHS)
 FOLDERS = st.dictionaries(PATHS, ENTRIES, max_size=6)
 
 
@@ -24,7 +24,7 @@ def test_changes_turn_the_old_folder_into_the_new(old, new, both):
 
 @given(st.dictionaries(NAMES, WALKS, max_size=4), PATHS, WALKS)
 def test_a_written_file_reads_back_and_other_paths_give_it_or_nothing(links, path, other):
-    folder = {name: Entry(stat.S_IFLNK, 0, to.encode(errors="surrogateescape")) for name, to in links.items()}
+    folder = {name: FolderEntry(stat.S_IFLNK, 0, to.encode(errors="surrogateescape")) for name, to in links.items()}
     put(folder, relative(path), b"written", 0)
     assert content(folder, path) == content(folder, f"/work/{path}") == b"written"
     try:
