@@ -23,7 +23,7 @@ duckdb.connect = databases.connect
 os.fsync = os.fstat
 
 # Importing LiteLLM and the makers' SDKs takes ten seconds, so the tests that need them share a process.
-SDK_TESTS = ("/providers/", "/test_server_sdks.py", "/test_fast_server.py", "gateway", "litellm")
+SDK_TESTS = ("/providers/", "/endpoint/", "/test_server_sdks.py", "/test_fast_server.py", "gateway", "litellm")
 # These share the runs of `support.reading`.
 READING_TESTS = ("/orchestrator/reports/", "/orchestrator/viewer/")
 

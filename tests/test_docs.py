@@ -24,6 +24,7 @@ from support.lab import until
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", "docs/configuration.md", "docs/tasks.md", "docs/python.md", "docs/tutorial.md"]
 SANDBOX_PAGE = pytest.param("docs/sandbox.md", marks=pytest.mark.sandbox)
+ENDPOINT_PAGE = pytest.param("docs/endpoint.md", marks=pytest.mark.slow)
 BLOCK = re.compile(r"([^\n]*)\n+```(\w+)\n(.*?)```", re.DOTALL)
 
 
@@ -54,7 +55,9 @@ def kill_midway(lab, words):
     assert process.wait() == -9
 
 
-@pytest.mark.parametrize("page", [*PAGES[:-1], pytest.param(PAGES[-1], marks=pytest.mark.slow), SANDBOX_PAGE])
+@pytest.mark.parametrize(
+    "page", [*PAGES[:-1], pytest.param(PAGES[-1], marks=pytest.mark.slow), SANDBOX_PAGE, ENDPOINT_PAGE]
+)
 def test_a_pages_commands_and_code_work_in_an_empty_folder(page, lab, monkeypatch):
     monkeypatch.chdir(lab.folder)
     monkeypatch.setattr(sys, "path", sys.path[:])

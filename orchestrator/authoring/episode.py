@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, TypeVar, overload
 
 from episweep.authoring.agent import Agent, Channel
+from episweep.authoring.endpoint.address import Address
 from episweep.sandbox.box import Sandbox
 
 T = TypeVar("T")
@@ -83,6 +85,12 @@ class Episode:
         configured = {k: v for k, v in channel.sampling.items() if v is None or k not in (pinned or ())}
         given = configured | sampling
         return Agent(name, channel, system, own | given, frozenset(own.keys() - given.keys()))
+
+    def endpoint(self, name: str, *, role: str | None = None) -> AbstractAsyncContextManager[Address]:
+        """An OpenAI-compatible address on loopback, at which other code can call as the agent `name`."""
+        from episweep.authoring.endpoint.block import open_endpoint  # aiohttp is slow to import
+
+        return open_endpoint(self, name, role)
 
     def record(self, table: str, /, **row: Any) -> None:
         """Add a row to a table of the task's own. It is stored when the episode ends, with `episode_id`."""

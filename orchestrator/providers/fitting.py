@@ -19,7 +19,9 @@ _ROOM_BY_EFFORT = {"high": 32_768, "xhigh": 65_536, "max": 65_536}
 # An unlisted model gets less at first, since a local server's context window may be small.
 _FIRST_ROOM = 2048
 # Only these defaults may be left out. Without its tools or its schema, a request would ask another question.
-_OPTIONAL = re.compile(r"temperature|top_[pk]|min_p|\w+_penalty|logit_bias|seed|stop|(top_)?logprobs|reasoning_effort")
+_OPTIONAL = re.compile(
+    r"temperature|top_[pk]|min_p|\w+_penalty|logit_bias|seed|stop|(top_)?logprobs|reasoning_effort|verbosity"
+)
 _CHARACTERS_PER_TOKEN = 3
 _NAMES_LIMIT = re.compile(r"max_?(completion_|output_?|new_)?tokens|the completion|output tokens", re.IGNORECASE)
 _NEEDS_NEWER_LIMIT = re.compile(r"[Uu]se .?max_completion_tokens")

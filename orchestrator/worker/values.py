@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from episweep.authoring.endpoint.address import without_keys
 from episweep.providers.untrusted import mend
 from episweep.storage.folder import RESERVED
 
@@ -19,7 +20,7 @@ _MAX_NESTING = 32
 
 
 def text(value: str) -> str:
-    return value if value.isascii() else str(mend(value))
+    return without_keys(value if value.isascii() else str(mend(value)))
 
 
 def plain(value: Any, depth: int = 0) -> Any:
