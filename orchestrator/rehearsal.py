@@ -145,9 +145,7 @@ class _RehearsalHost:
     def record(self, table: str, row: dict[str, Any]) -> None:
         """Nothing is kept."""
 
-    async def step(
-        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kind: str = "step"
-    ) -> NoReturn:
+    async def step(self, *_: Any, **__: Any) -> NoReturn:
         raise _RehearsalOver
 
     async def tool(self, *_: Any, **__: Any) -> NoReturn:

@@ -239,6 +239,7 @@ def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, l
         if not workload.mismatched:
             # Every stored result is now what this code gives, so further episodes can join them.
             project.code.accept()
+            project.stored.edited.clear()
             runner.save()
         return scored, workload.mismatched
 

@@ -111,10 +111,21 @@ class Answered(Struct, array_like=True, gc=False, tag=4):
 
 
 class Stepped(Struct, array_like=True, gc=False, tag=5):
+    """Something other than a reply that an episode was told. `step_kinds` has the kinds.
+
+    `changed` names the state of the episode that a step has changed.
+    """
+
     episode: str
     key: str
     name: str
-    result: str
+    result: str | None
+    kind: str = "step"
+    status: str = "ok"
+    agent: str | None = None
+    arguments: str | None = None
+    error: str | None = None
+    changed: str | None = None
 
 
 class Ended(Struct, array_like=True, gc=False, tag=6):

@@ -42,6 +42,8 @@ _CALLS = {
     "messages_json": _TEXT,
 }
 _STEPS = {"episode_id": _TEXT, "number": _COUNT, "name": _TEXT, "result": _TEXT, "request_key": _TEXT}
+FORMAT_2_STEP_COLUMNS = ("kind", "status", "agent", "arguments", "error", "changed")
+_STEPS |= dict.fromkeys(FORMAT_2_STEP_COLUMNS, _TEXT)
 _EPISODES = {
     "episode_id": _TEXT,
     "case_id": _TEXT,
@@ -82,6 +84,7 @@ def stored_schemas(manifest: Manifest, cells: Mapping[str, Cell]) -> dict[str, p
     tables = Rows().tables(cells, manifest.fields)
     if manifest.format == 1:
         tables["calls"] = tables["calls"].drop_columns(list(FORMAT_2_COLUMNS))
+        tables["steps"] = tables["steps"].drop_columns(list(FORMAT_2_STEP_COLUMNS))
     return {name: table.schema for name, table in tables.items()}
 
 
@@ -155,7 +158,7 @@ class Rows:
                 earlier_rows = earlier_rows if began else record.earlier.rows
                 began, tally, origin = record, tally if began else record.earlier, len(self._texts)
             elif isinstance(record, Stepped):
-                self._steps.append((episode, tally.rows, record.name, record.result, record.key))
+                self._steps.append((episode, tally.rows, record.name, record.result, record.key, *astuple(record)[4:]))
                 tally.rows += 1
             elif isinstance(record, Noted):
                 noted[record.table] = record.rows

@@ -34,6 +34,10 @@ _CELLS = """
         FROM ({members}) GROUP BY cell_id
     ) USING (cell_id) ORDER BY place
 """
+_TOOL_CALLS = """
+    SELECT episode_id, number, agent, name, arguments, if(status = 'ok', result ->> '$', NULL) AS result, status, error
+    FROM ({steps}) WHERE kind IN ('tool', 'once')
+"""
 _MEMBERS = """
     SELECT e.* REPLACE (c.cell_id AS cell_id, c.model AS model, c.roles AS roles, c.params AS params)
     FROM ({episodes}) e
@@ -158,6 +162,7 @@ class _Snapshot:
                     stored += f" WHERE episode_id NOT IN ({self._as_file(pa.table({'id': list(gone)}))})"
                 sources = [(stored, before[table]), *sources]
             queries[table] = " UNION ALL ".join(_widened(source, old, empty.schema) for source, old in sources)
+        queries.setdefault("tool_calls", _TOOL_CALLS.format(**queries))  # A task's own table of that name comes first.
         queries["cell_episodes"] = queries["episodes"]
         if len({cell.setup for cell in cells.values()}) < len(cells):
             spans = self._as_file(plan_tables.spans(self._plan))

@@ -29,7 +29,14 @@ class Host(Protocol):
     def record(self, table: str, row: dict[str, Any]) -> None: ...
     async def shared(self, key: Hashable, load: Callable[[], Any]) -> Any: ...
 
-    async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kind: str = "step") -> Any:
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kind: str = "step",
+        timeout: float | None = None,
+    ) -> Any:
         """Run a function once, and record its result. A `kind` other than "step" is Episweep's own work."""
         ...
 
@@ -97,16 +104,19 @@ class Episode:
         self._host.record(table, row)
 
     @overload
-    async def step(self, name: str, function: Callable[..., Awaitable[T]], /, *args: Any) -> T: ...
+    async def step(
+        self, name: str, function: Callable[..., Awaitable[T]], /, *args: Any, timeout: float | None = None
+    ) -> T: ...
     @overload
-    async def step(self, name: str, function: Callable[..., T], /, *args: Any) -> T: ...
-    async def step(self, name: str, function: Callable[..., Any], /, *args: Any) -> Any:
+    async def step(self, name: str, function: Callable[..., T], /, *args: Any, timeout: float | None = None) -> T: ...
+    async def step(self, name: str, function: Callable[..., Any], /, *args: Any, timeout: float | None = None) -> Any:
         """Run blocking or unrepeatable work in a thread, and journal its result for replay.
 
         The result must be JSON-like, and comes back as JSON gives it: tuples as lists, keys as text.
-        An async function is awaited on the event loop instead.
+        An async function is awaited on the event loop instead. An exception is recorded too, and so is the
+        `TimeoutError` after `timeout` seconds. A replay skips the work, so it must not change the episode's state.
         """
-        return await self._host.step(name, function, args)
+        return await self._host.step(name, function, args, timeout=timeout)
 
     def sandbox(self, files: Mapping[str, str | bytes] | None = None, **limits: float) -> Sandbox:
         """A private folder in which to run commands, for `async with`. It starts with `files`, by their paths.

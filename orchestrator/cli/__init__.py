@@ -4,7 +4,6 @@ import codecs
 import os
 import signal
 import sys
-import threading
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -62,20 +61,11 @@ class _Commands(click.Group):
             sys.exit(error.exit_code)
         except (KeyboardInterrupt, SystemExit) as error:
             code = error.code if isinstance(error, SystemExit) else 130
-            if not (terminal.is_command and isinstance(code, int) and (code in (130, 143) or _has_stuck_step())):
+            if not (terminal.is_command and isinstance(code, int) and code in (130, 143)):
                 raise
-            # An ordinary exit would wait for steps that are still running in threads.
+            # An ordinary exit would wait for threads that a task has started.
             sys.stdout.flush()
             os._exit(code)
-
-
-def _has_stuck_step() -> bool:
-    """Whether a step outlives the run, as one does that its task has given up on. Idle threads end at once."""
-    for thread in (each for each in threading.enumerate() if each.name.startswith("step_")):
-        thread.join(1)
-        if thread.is_alive():
-            return True
-    return False
 
 
 @click.group("episweep", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -100,6 +90,9 @@ def _load_variables(file: Path) -> None:
 
 
 def program() -> None:
+    if not os.environ.get("PYTHONHASHSEED"):
+        # The order of a set follows the hash seed, and must be the same in a replay. It is only read at start.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
     terminal.is_command = True
     # A stream that the shell has closed is None, and its number would go to the first file that the run opens.
     sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")

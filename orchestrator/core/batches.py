@@ -87,7 +87,7 @@ class Batches:
             return True
         if arrived := self._arrived.get(id):
             pending.earlier, accepted_at = arrived.tally, pending.progress.accepted_at
-            pending.recorded += (Recorded(each.key, each.answer, at < accepted_at) for at, each in arrived.answers)
+            pending.recorded += (replace(each, optional=at < accepted_at) for at, each in arrived.answers)
             arrived.answers.clear()
         return False
 
@@ -237,7 +237,7 @@ class Batches:
         arrived.tally = replace(arrived.tally, rows=arrived.tally.rows + 1)
         arrived.tally.count(row.status, row.cost_usd, row.input_tokens, row.output_tokens)
         if answer.cause is None or answer.cause in FINAL:
-            arrived.answers.append((sent.at, Recorded(asked.key, answer)))
+            arrived.answers.append((sent.at, Recorded(asked.key, answer, agent=asked.agent)))
 
     def _adapt(self, batch: ProviderBatch, results: BatchResults, was_cancelled: bool) -> None:
         queue, answer, route = batch.queue, results.otherwise, batch.queue.route

@@ -189,7 +189,7 @@ class Calls:
         self._episodes.finish_call(call)
         self._context.effects.orders[episode.worker].releases.append(call.asked.serial)
         if episode.worker.is_remote:
-            episode.pending.recorded.append(Recorded(call.asked.key, answer))
+            episode.pending.recorded.append(Recorded(call.asked.key, answer, agent=call.asked.agent))
         if answer.cause is None:
             self._announce(call, answer)
             if call.adjustment and route.fitter.confirm(call.adjustment):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from episweep.core.state import Lane, PendingEpisode, ProviderBatch, WorkerState
 from episweep.storage.records import Record
-from episweep.worker.protocol import Orders
+from episweep.worker.protocol import LookUp, Orders
 
 
 class Notice(NamedTuple):
@@ -24,14 +24,15 @@ class Notice(NamedTuple):
 class Effects:
     """The outcome of one step. The `records` must be in the journal before any of the `orders` reaches a worker.
 
-    `recalls` asks for the recorded replies of episodes, and `batches` for provider batches to be seen through.
-    The next step is due at `wake_at`, also without any event.
+    `recalls` asks for the recorded replies of episodes, `lookups` for single recorded requests, and `batches` for
+    provider batches to be seen through. The next step is due at `wake_at`, also without any event.
     """
 
     records: list[Record] = field(default_factory=list)
     orders: defaultdict[WorkerState, Orders] = field(default_factory=lambda: defaultdict(Orders))
     notices: list[Notice] = field(default_factory=list)
     recalls: list[tuple[Lane, list[PendingEpisode]]] = field(default_factory=list)
+    lookups: list[LookUp] = field(default_factory=list)
     batches: list[ProviderBatch] = field(default_factory=list)
     abandons_batches: bool = False
     wake_at: float = math.inf

@@ -22,8 +22,9 @@ from episweep.core.state import (
     Workload,
 )
 from episweep.providers.wire import Answer
-from episweep.storage.records import Began, Ended
-from episweep.worker.protocol import Start
+from episweep.storage.records import Began, Ended, Stepped
+from episweep.storage.step_kinds import CHECK
+from episweep.worker.protocol import Recorded, Start
 
 # A cell stops if this many of its first episodes fail alike, or hear nothing but empty, cut-off replies.
 _ALIKE, _MUTE = 20, 10
@@ -61,7 +62,8 @@ class Episodes:
         if cell.id not in worker.cells:
             worker.cells.add(cell.id)
             orders.cells.append(cell)
-        orders.starts.append(Start(id, cell.id, pending.seed, case, pending.recorded[:], self._workload.offline))
+        rules = self._workload.offline, self._workload.accepts_changes, progress.unfaithful, pending.expected
+        orders.starts.append(Start(id, cell.id, pending.seed, case, pending.recorded[:], *rules))
         where = id, cell.id, case and case[0], pending.seed, worker.name, context.wall
         context.effects.records.append(Began(*where, pending.earlier, replaces=pending.was not in ("new", "begun")))
 
@@ -80,6 +82,15 @@ class Episodes:
 
     def calls_to(self, route: Route) -> Iterator[Call]:
         return (call for worker in self.workers for call in worker.calls.values() if call.route is route)
+
+    def record_step(self, episode: ActiveEpisode, row: Stepped) -> None:
+        self._context.effects.records.append(row)
+        if episode.worker.is_remote:
+            episode.pending.recorded.append(Recorded.of_step(row))
+        if row.kind == CHECK:
+            for progress in self._workload.cells:
+                if progress.cell.task == episode.pending.progress.cell.task:
+                    progress.unfaithful = row.error
 
     def finish_call(self, call: Call) -> None:
         episode, serial = call.episode, call.asked.serial

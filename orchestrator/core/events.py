@@ -1,14 +1,14 @@
 """What the runtime tells the core."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from episweep.core.routes import Route
 from episweep.core.state import Call, Lane, PendingEpisode, ProviderBatch, WorkerState
 from episweep.providers.wire import BatchResults
 from episweep.storage.batch_receipts import BatchEntry, BatchReceipt
 from episweep.storage.records import Tally
-from episweep.worker.protocol import Recorded, Report
+from episweep.worker.protocol import Recorded, Report, StoredCall
 
 
 class Reported(NamedTuple):
@@ -67,6 +67,13 @@ class Recalled(NamedTuple):
     lane: Lane
     episodes: Sequence[PendingEpisode]
     found: Mapping[str, tuple[Tally, list[Recorded]]]
+    metrics: Mapping[str, dict[str, Any]] = {}  # of those that must score as they did
+
+
+class LookedUp(NamedTuple):
+    """The recorded requests that diverged episodes have asked for, each with the episode's id."""
+
+    found: Sequence[tuple[str, StoredCall | None]]
 
 
 class ModelStopped(NamedTuple):
@@ -112,4 +119,14 @@ class BatchClosed(NamedTuple):
 
 BatchEvent = BatchWritten | BatchSubmitted | BatchUnsent | BatchEnded | BatchClosed
 WorkerEvent = Reported | WorkerReady | WorkerDraining | WorkerLost
-Event = WorkerEvent | BatchEvent | Started | StopRequested | JournalBroken | StorageBehind | Recalled | ModelStopped
+Event = (
+    WorkerEvent
+    | BatchEvent
+    | Started
+    | StopRequested
+    | JournalBroken
+    | StorageBehind
+    | Recalled
+    | LookedUp
+    | ModelStopped
+)

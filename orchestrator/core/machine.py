@@ -14,9 +14,8 @@ from episweep.core.ledger import Ledger
 from episweep.core.notices import Notices
 from episweep.core.scheduler import Scheduler
 from episweep.core.state import Lane, PendingEpisode, RunState, WorkerState, Workload
-from episweep.providers.wire import Answer
 from episweep.storage.records import Asked, Ended, Stepped
-from episweep.worker.protocol import Cancelled, Done, Muted, Recorded, Report, StepStarted, Warned
+from episweep.worker.protocol import Cancelled, Checking, Done, LookUp, Muted, Report, StepEnded, StepStarted, Warned
 
 _STARTS_AT_ONCE, _BETWEEN_STARTS = 128, 0.002
 _RECALLED_AT_ONCE = 1000
@@ -74,7 +73,7 @@ class Machine:
                 if call := worker.calls.get(report.serial):
                     self.calls.cancel(call)
             elif type(report) is Warned:
-                self._notices.warn(report.text)
+                self._notices.warn(report.text, report.key)
             elif episode := worker.episodes.get(report.episode):  # type: ignore[union-attr]
                 if episode.is_silent:
                     episode.is_silent, lane = False, episode.pending.progress.lane
@@ -83,9 +82,14 @@ class Machine:
                 if type(report) is Asked:
                     self.calls.ask(episode, report)
                 elif type(report) is Stepped:
-                    self._context.effects.records.append(report)
-                    if worker.is_remote:
-                        episode.pending.recorded.append(Recorded(report.key, Answer(text=report.result), optional=True))
+                    self.episodes.record_step(episode, report)
+                elif type(report) is StepEnded:
+                    self.episodes.record_step(episode, report.row)
+                    self._context.effects.orders[worker].releases.append(report.serial)
+                elif type(report) is Checking:
+                    episode.idle_seconds = -math.inf
+                elif type(report) is LookUp:
+                    self._context.effects.lookups.append(report)
                 elif type(report) is Muted:
                     episode.mute_model = report.model
                 elif type(report) is Ended:
@@ -113,11 +117,16 @@ class Machine:
                 self._stop(reason, 3, grace=0)
             case events.StorageBehind(is_behind):
                 self._is_storage_behind = is_behind
-            case events.Recalled(lane, recalled, found):
+            case events.Recalled(lane, recalled, found, metrics):
                 for pending in recalled:
                     pending.earlier, pending.recorded = found[pending.id]
+                    pending.expected = metrics.get(pending.id)
                 lane.is_recalling = False
                 lane.ready += recalled
+            case events.LookedUp(found):
+                for id, stored in found:
+                    if episode := episodes.active.get(id):
+                        self._context.effects.orders[episode.worker].found.append((id, stored))
             case events.ModelStopped(route, reason):
                 episodes.stop_model(route, reason)
             case events.Reported():

@@ -74,6 +74,8 @@ class CellProgress:
     todo: int
     max_calls: int = 1000
     accepted_at: float = 0.0
+    is_unedited: bool = False  # its task's code is known to be what scored it
+    unfaithful: str | None = None  # why its task does not replay
     first_failures: list[str] | None = None
     declares_roles: bool = False
     declares_judges: bool = False
@@ -97,6 +99,7 @@ class PendingEpisode:
     was: str = "new"
     earlier: Tally = field(default_factory=Tally)
     recorded: list[Recorded] = field(default_factory=list)
+    expected: dict[str, Any] | None = None  # the metrics that its replay must give
     place: int | None = None
     deaths: int = 0  # of workers that held it
     lone_deaths: int = 0  # of workers that held nothing else
@@ -241,6 +244,7 @@ class Workload:
     scored: int = 0
     failed: int = 0
     offline: bool = False
+    accepts_changes: bool = False
     episode_timeout: float | None = None
     grace: float = 20.0
     served: dict[tuple[str, str], set[str]] = field(default_factory=dict)

@@ -124,7 +124,7 @@ def frame(title: str, results: Results, cells: Sequence[Row], findings: Sequence
     """Surround findings with what a reader needs in order to trust them."""
     costs = CostSummary(results)
     totals, scripted = costs.totals(), costs.scripted(cells)
-    notes = list(costs.warnings(cells))
+    notes = [*costs.warnings(cells), *versions.mixed_code(results)]
     if results.folder:
         notes += [Note(f"The run warned: {text}") for text in stored_warnings(results.folder)]
     if scripted:

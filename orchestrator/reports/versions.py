@@ -1,11 +1,35 @@
-"""This module shows a task's own report one version of the task, since a report pools cells and versions do not mix."""
+"""This module keeps a task's versions apart in its own report, and says where a cell mixes edits of one version."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from episweep.authoring.report import Results
+from episweep.authoring.report import Note, Results
 from episweep.reports.schema import literal
+from episweep.storage.folder import runs_in
+from episweep.storage.plan import read_plan
+from episweep.sweep.stored import settings_of
 
 _BY_EPISODE = "SELECT table_name FROM information_schema.columns WHERE column_name = 'episode_id'"
+_MIXED = """
+    SELECT cell_id, count(*) FILTER (epoch(ended_at) < $at) AS before, count(*) - before AS after
+    FROM cell_episodes WHERE status = 'ok' AND list_contains($cells, cell_id)
+    GROUP BY cell_id HAVING before > 0 AND after > 0 ORDER BY cell_id
+"""
+
+
+def mixed_code(results: Results) -> Iterator[Note]:
+    """A note for each accepted edit that lies between the scored episodes of one cell."""
+    for plan in map(read_plan, runs_in(results.folder) if results.folder else ()):
+        for task, times in settings_of(plan).edited.items():
+            cells = [cell.id for cell in plan.cells.values() if cell.task == task]
+            for at in times:
+                if mixed := results.db.execute(_MIXED, {"at": at, "cells": cells}).fetchall():
+                    ids, before, after = zip(*mixed, strict=True)
+                    which = f"Cell {ids[0]} mixes" if len(ids) == 1 else f"{len(ids):,} cells mix"
+                    yield Note(
+                        f"{which} two states of the task '{task}': {sum(before):,} episodes were scored before an edit "
+                        f"was accepted, and {sum(after):,} after it. `episweep rescore` shows whether they agree."
+                    )
 
 
 def outdated(results: Results) -> set[str]:

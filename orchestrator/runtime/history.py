@@ -13,9 +13,10 @@ from episweep.core.ledger import Spend
 from episweep.providers.wire import FINAL, Answer
 from episweep.results.tables import connect
 from episweep.storage import ids, spend
-from episweep.storage.records import Tally
+from episweep.storage.records import Stepped, Tally
 from episweep.storage.seeds import Seeds
-from episweep.worker.protocol import Recorded
+from episweep.storage.step_kinds import CHECK
+from episweep.worker.protocol import Recorded, StoredCall
 
 # An episode that failed so has run its course, and is never retried.
 IS_FINAL = "cause IN ('refusal', 'context_overflow', 'unscorable')"
@@ -44,16 +45,27 @@ _TOTALS = f"""
     FROM calls GROUP BY ALL
 """
 _STARVED = "SELECT DISTINCT model, sampling FROM calls WHERE cause = 'refit' AND finish_reason = 'length'"
-_ROWS = """
-    SELECT episode_id, number, request_key, status, cost_usd, epoch(started_at), tool_calls, cause, error, reply,
+_OF_EPISODES = "WHERE episode_id IN (SELECT unnest($ids))"
+_CALLS = f"""
+    SELECT episode_id, number, request_key, agent, status, cost_usd, epoch(started_at), tool_calls, cause, error, reply,
         reasoning, logprobs, signed_reasoning,
         finish_reason, input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, reasoning_tokens
-    FROM calls WHERE episode_id IN (SELECT unnest($ids))
-    UNION ALL
-    SELECT episode_id, number, request_key, 'step', NULL, 0, NULL, NULL, NULL, result, NULL, NULL, NULL,
-        NULL, NULL, NULL, 0, 0, 0
-    FROM steps WHERE episode_id IN (SELECT unnest($ids))
-    ORDER BY number
+    FROM calls {_OF_EPISODES} ORDER BY number
+"""
+_STEPS = f"""
+    SELECT number, episode_id, request_key, name, result, coalesce(kind, 'step'), coalesce(status, 'ok'), agent,
+        arguments, error, changed
+    FROM steps {_OF_EPISODES}
+"""
+_METRICS = f"SELECT episode_id, epoch(ended_at), metrics FROM episodes {_OF_EPISODES} AND status = 'ok'"
+_REQUESTS = f"""
+    SELECT episode_id, number, agent, coalesce(messages_json, to_json(messages)), sampling
+    FROM calls {_OF_EPISODES} AND episode_id || ' ' || request_key IN (SELECT unnest($keys))
+        AND (status = 'ok' OR {IS_FINAL})
+"""
+_CHECKS = f"""
+    SELECT {ids.setup_sql()} AS setup, max(epoch(ended_at)), arg_max(failed.error, ended_at)
+    FROM (FROM steps WHERE kind = '{CHECK}') failed JOIN episodes USING (episode_id) GROUP BY ALL
 """
 
 
@@ -90,22 +102,38 @@ class History:
 
     def recall(self, accepted: Mapping[str, float]) -> dict[str, tuple[Tally, list[Recorded]]]:
         """The totals and replayable answers of some episodes, each given with the time its task's code was accepted."""
-        found: dict[str, tuple[Tally, list[Recorded]]] = {id: (Tally(), []) for id in accepted}
-        for id, number, key, status, cost, at, *outcome in self._query(_ROWS, {"ids": list(accepted)}):
+        tallies, chosen = {id: Tally() for id in accepted}, {"ids": list(accepted)}
+        rows: dict[str, dict[int, Recorded]] = defaultdict(dict)
+        for id, number, key, agent, status, cost, at, *outcome in self._query(_CALLS, chosen):
             tools, cause, error, text, reasoning, logprobs, signed, finish, *tokens = outcome
-            tally, recorded = found[id]
-            tally.rows = number + 1
-            if status in ("ok", "step") or cause in FINAL:
+            tallies[id].rows = number + 1
+            tallies[id].count(status, cost, *tokens[:2])
+            if status == "ok" or cause in FINAL:
                 answer = Answer(cause, error, None, text, reasoning, tools and msgspec.json.decode(tools), finish)
                 answer.logprobs, answer.signed = logprobs and msgspec.json.decode(logprobs), signed
                 answer.input_tokens, answer.output_tokens = tokens[:2]
                 answer.cache_read_tokens, answer.cache_write_tokens, answer.reasoning_tokens = (
                     n or 0 for n in tokens[2:]
                 )
-                recorded.append(Recorded(key, answer, optional=status == "step" or at < accepted[id]))
-            if status != "step":
-                tally.count(status, cost, *tokens[:2])
-        return found
+                rows[id][number] = Recorded(key, answer, at < accepted[id], agent)
+        for number, id, *fields in self._query(_STEPS, chosen):
+            tallies[id].rows = max(tallies[id].rows, number + 1)
+            rows[id][number] = Recorded.of_step(Stepped(id, *fields))
+        return {id: (tally, [rows[id][number] for number in sorted(rows[id])]) for id, tally in tallies.items()}
+
+    def metrics(self, accepted: Mapping[str, float]) -> dict[str, dict[str, Any]]:
+        """The metrics of those of the episodes that were scored since their task's code was accepted."""
+        rows = self._query(_METRICS, {"ids": list(accepted)}) if accepted else ()
+        return {id: metrics for id, ended_at, metrics in rows if ended_at > accepted[id]}
+
+    def requests(self, keys: Mapping[str, str]) -> dict[str, StoredCall]:
+        """For each episode, its request with the given key."""
+        chosen = {"ids": list(keys), "keys": [f"{id} {key}" for id, key in keys.items()]}
+        return {id: StoredCall(*fields) for id, *fields in self._query(_REQUESTS, chosen)}
+
+    def failed_checks(self) -> Sequence[tuple[str, float, str]]:
+        """The set-ups with an episode that did not replay, each with when and how that last happened."""
+        return self._query(_CHECKS)
 
     def _query(self, query: str, parameters: Any = None) -> Sequence[Any]:
         with self._lock:

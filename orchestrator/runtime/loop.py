@@ -4,6 +4,8 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Coroutine, Hashable
+from contextlib import closing
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -17,9 +19,10 @@ from episweep.runtime.provider_batches import BatchRunner
 from episweep.storage.store import Store
 from episweep.terminal import say
 from episweep.warning import Warnings
-from episweep.worker.protocol import Orders
+from episweep.worker.protocol import Orders, StoredCall
 
 _TEND_EVERY, _SHORTEST_WAIT = 0.05, 0.002
+_LOOKUPS_AT_ONCE = 200
 
 
 class Coordinator:
@@ -31,6 +34,7 @@ class Coordinator:
         self.machine: Machine
         self._history: History
         self._batches: BatchRunner
+        self._lookups: dict[str, str] = {}
         self._said: set[Hashable] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
@@ -43,6 +47,7 @@ class Coordinator:
         """Take on a workload. Nothing is played before `run`, and only on workers that are ready by then or later."""
         self.machine, self._history = Machine(workload, ledger, Random()), history
         self._batches = BatchRunner(self.store, history, self.post, self.tell)
+        self._lookups = {}
         self._is_storage_behind = False
 
     async def run(self) -> None:
@@ -91,6 +96,10 @@ class Coordinator:
             self.tell(notice)
         for lane, episodes in effects.recalls:
             self._spawn(self._recall(lane, episodes))
+        if effects.lookups:
+            if not self._lookups:
+                self._spawn(self._look_up())
+            self._lookups |= {each.episode: each.key for each in effects.lookups}
         for batch in effects.batches:
             task = self._spawn(self._batches.see_through(batch))
             task.add_done_callback(lambda _, batch=batch: self.post(events.BatchClosed(batch)))  # type: ignore[misc]
@@ -126,7 +135,24 @@ class Coordinator:
 
     async def _recall(self, lane: Lane, episodes: list[PendingEpisode]) -> None:
         accepted = {pending.id: pending.progress.accepted_at for pending in episodes}
-        self.post(events.Recalled(lane, episodes, await asyncio.to_thread(self._history.recall, accepted)))
+        found = await asyncio.to_thread(self._history.recall, accepted)
+        unedited = {pending.id: accepted[pending.id] for pending in episodes if pending.progress.is_unedited}
+        self.post(events.Recalled(lane, episodes, found, await asyncio.to_thread(self._history.metrics, unedited)))
+
+    async def _look_up(self) -> None:
+        while self._lookups:
+            keys = dict(islice(self._lookups.items(), _LOOKUPS_AT_ONCE))
+            found = await asyncio.to_thread(self._find_requests, keys)
+            for id in keys:
+                del self._lookups[id]
+            self.post(events.LookedUp([(id, found.get(id)) for id in keys]))
+
+    def _find_requests(self, keys: dict[str, str]) -> dict[str, StoredCall]:
+        found = self._history.requests(keys)
+        if made_since := {id: key for id, key in keys.items() if id not in found}:
+            with closing(History(self.store.folder)) as recent:
+                found |= recent.requests(made_since)
+        return found
 
     def _tend_store(self) -> None:
         self.store.tend()

@@ -42,6 +42,7 @@ def prepare(
         _note_rates(project.plan, used)
         _restore_room(used.values(), history)
     members = [(_progress_of(project, work, cell_routes[work.cell.id], offline), work) for work in busy]
+    _recall_failed_checks(project, [progress for progress, _ in members], history)
     workload = Workload(
         _lanes_of(members),
         concurrency_of(project, used.values()),
@@ -49,6 +50,7 @@ def prepare(
         scored=sum(work.counts["ok"] for work in works),
         failed=sum(work.counts[state] for work in works for state in FAILED),
         offline=offline,
+        accepts_changes=operation.accept_changes,
         episode_timeout=operation.episode_timeout,
         grace=operation.grace,
     )
@@ -71,10 +73,21 @@ def _progress_of(project: Project, work: CellWork, routes: Mapping[str, Route], 
         work.todo,
         max_calls=project.operation.max_calls or task.max_calls,
         accepted_at=max(project.stored.accepted.get(cell.task, 0.0), project.plan.repaired_at),
+        is_unedited=offline and not project.operation.accept_changes and project.code.is_unedited(cell.task),
         first_failures=None if work.counts["ok"] or offline else [],
         declares_roles=bool(task.roles),
         declares_judges=bool(task.judges),
     )
+
+
+def _recall_failed_checks(project: Project, cells: Sequence[CellProgress], history: History) -> None:
+    """A finding that a task does not replay holds for its version, until other code is accepted."""
+    if checks := history.failed_checks():
+        tasks = {cell.setup: (cell.task, spec_of(cell).version) for cell in project.plan.cells.values()}
+        found = {tasks.get(setup): (at, error) for setup, at, error in sorted(checks, key=lambda check: check[1])}
+        for progress in cells:
+            at, error = found.get(tasks.get(progress.cell.setup), (0.0, None))
+            progress.unfaithful = error if at > project.stored.code_since.get(progress.cell.task, 0.0) else None
 
 
 def _lanes_of(members: Iterable[tuple[CellProgress, CellWork]]) -> list[Lane]:

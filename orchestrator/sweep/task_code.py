@@ -58,6 +58,8 @@ class TaskCode:
             source.state = sorted({*old.state, *source.state, *(_state & source.reach.keys())})
             if accept_changes:
                 self._stored.accepted[name] = time.time()
+                if old.version == source.version and _edits(old, source):
+                    self._stored.edited.setdefault(name, []).append(time.time())
             elif old.version >= source.version and (edited := _edits(old, source)):
                 raise ConfigError(
                     f"The task '{name}' was edited since this run began ({', '.join(edited)}). "
@@ -66,10 +68,19 @@ class TaskCode:
                 )
         self.accept()
 
+    def is_unedited(self, name: str) -> bool:
+        """Whether a task's code is known to be the run's own. That of a built-in task changes with releases."""
+        source, old = self.sources[name], self._stored.sources.get(name)
+        if source.builtin or old is None or bool(old.reach) != bool(source.reach):
+            return False
+        return not _edits(old, msgspec.structs.replace(source, state=[*old.state, *_state]))
+
     def accept(self) -> None:
         """Take the tasks' present code as the run's own."""
         for name, source in self.sources.items():
             old = self._stored.sources.get(name, source)
+            if _edits(old, source):
+                self._stored.code_since[name] = time.time()
             # A task that is loaded from its file says nothing about what its script had set in memory.
             is_same = not source.reach and _code(old) == _code(source)
             self._stored.sources[name] = msgspec.structs.replace(source, reach=old.reach) if is_same else source

@@ -12,11 +12,13 @@ from episweep.errors import ConfigError, ContextOverflow, Refusal
 from episweep.providers.charges import LIMITS
 from episweep.providers.wire import Answer
 from episweep.storage.records import Asked
+from episweep.storage.step_kinds import CALL
 from episweep.sweep.blobs import canonical
 from episweep.worker import values
+from episweep.worker.inbox import Inbox
 from episweep.worker.prompts import Prompts, Thought
 from episweep.worker.protocol import route_key
-from episweep.worker.replay import Replay
+from episweep.worker.replay import Claim, Replay
 from episweep.worker.resources import LoadedCell, WorkerResources
 
 _MAX_REQUEST_BYTES = 64 << 20
@@ -28,7 +30,7 @@ class CallingEpisode(Protocol):
 
     id: str
     is_over: bool
-    offline: bool
+    inbox: Inbox
     cell: LoadedCell
     prompts: Prompts
     replay: Replay | None
@@ -39,7 +41,7 @@ class CallingEpisode(Protocol):
 
     def key(self, request: bytes) -> str: ...
     def is_in_step(self) -> bool: ...
-    def abort(self, cause: str, error: str) -> None: ...
+    def is_running(self) -> bool: ...
 
 
 class MuteReply(Reply):
@@ -148,18 +150,19 @@ class AgentChannel:
             raise ValueError(f"The request has {size >> 20} MB, and the limit is 64 MB. Send less.")
         key = episode.key(self._prefix + b"".join(map(prompts.digests.__getitem__, prompt)))
         request = Request(self, key, self._sent, future)
-        if episode.replay and episode.replay.has(key):
-            episode.replay.claim(key, request.deliver)
-        elif episode.offline:
-            episode.abort("diverged", "It now sends a prompt that has no recorded reply.")
-        else:
-            if self._refuses_blanks:
-                prompt = prompts.without_blanks(prompt)
-            request.messages = list(map(prompts.messages.__getitem__, prompt))
-            who, what = (self.agent, self.role, self.model, key), (prompts.take_fresh(), prompt, self._json, size)
-            asked = Asked(episode.id, 0, *who, *what, None, *prompts.attachments(prompt), self._defaults)
-            if episode.replay:
-                episode.replay.hold(partial(episode.ask, asked, request))
-            else:
-                episode.ask(asked, request)
+        if not (replay := episode.replay):
+            self._ask(request, prompt, size, self._json, self._defaults)
+            return future
+        replay.has_outside_caller |= not episode.is_running()
+        ask = partial(self._ask, request, prompt, size, self._json, self._defaults)
+        detail = prompt, self._sent
+        replay.claim(key, Claim(CALL, self.agent, future, lambda found: request.deliver(found.answer), ask, detail))
         return future
+
+    def _ask(self, request: Request, prompt: list[int], size: int, sampling: str, defaults: tuple[str, ...]) -> None:
+        episode, prompts = self.episode, self.episode.prompts
+        if self._refuses_blanks:
+            prompt = prompts.without_blanks(prompt)
+        request.messages = list(map(prompts.messages.__getitem__, prompt))
+        who, what = (self.agent, self.role, self.model, request.key), (prompts.take_fresh(), prompt, sampling, size)
+        episode.ask(Asked(episode.id, 0, *who, *what, None, *prompts.attachments(prompt), defaults), request)

@@ -73,7 +73,11 @@ class CrashLog:
     @contextmanager
     def marking_step(self, step: str) -> Iterator[None]:
         """Use it in the step's own thread."""
-        slot = self._free.pop()
+        try:
+            slot = self._free.pop()
+        except IndexError:  # Steps that hang have taken all.
+            yield
+            return
         place = slice(slot * _SLOT_BYTES, (slot + 1) * _SLOT_BYTES)
         self._marks[place] = self.mark_of(step)
         try:

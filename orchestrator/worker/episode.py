@@ -3,25 +3,29 @@
 import asyncio
 import time
 import traceback
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable
-from contextvars import ContextVar
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
 from hashlib import sha256
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import Any, NamedTuple, cast
 
 from episweep.authoring.episode import Case, Episode
 from episweep.errors import ContextOverflow, Refusal, Unscorable
-from episweep.providers.wire import Answer
 from episweep.storage.records import Asked, Ended, Stepped
-from episweep.worker import values
+from episweep.storage.step_kinds import CHECK, ERROR, STEP
+from episweep.worker import differences, generators, state, step_errors, values
 from episweep.worker.channel import AgentChannel, MuteReply, Request
+from episweep.worker.crashes import CrashLog
+from episweep.worker.differences import NewCall
+from episweep.worker.inbox import Inbox, Journal
 from episweep.worker.prompts import Prompts
-from episweep.worker.protocol import Muted, Report, Start, StepStarted
-from episweep.worker.replay import Replay
+from episweep.worker.protocol import Checking, LookUp, Muted, Start, StoredCall, Warned
+from episweep.worker.replay import Divergence, Replay, rewind_row
 from episweep.worker.resources import WorkerResources
-from episweep.worker.steps import StepRunner
+from episweep.worker.steps import Steps, in_step
+from episweep.worker.threads import Threads
+from episweep.worker.timers import Timers
+from episweep.worker.waits import EpisodeTasks
 from episweep.worker.watchdog import EpisodeOverdue, Watchdog
 
 _CAUSES = {
@@ -30,66 +34,115 @@ _CAUSES = {
     Unscorable: "unscorable",
     EpisodeOverdue: "episode_timeout",
 }
-_DIVERGED = (
-    "The task no longer asks what it asked before. If it was edited, restore it or raise its version. "
-    "If it uses clocks or randomness, use episode.step or episode.rng. To buy the new calls, add accept_changes=true."
-)
 _KILLED = (
     "The process died 3 times while this episode's code was running. Look for os._exit, a crash in a library or a lack "
     "of memory. To play it again, add accept_changes=true, or use engine=ray, where only a worker would die."
 )
 _OVERDUE = "Its code held the event loop for longer than episode_timeout. If meant, raise that."
-_in_step = ContextVar("in_step", default=False)
-_encode = msgspec.json.encode
-# A step's argument that is no data, such as a model, counts by its type.
-_encode_arguments = msgspec.json.Encoder(enc_hook=lambda value: type(value).__name__, order="deterministic").encode
+# So many of a task's first episodes on a worker are replayed when they end, if they had steps, and for at most so long.
+_CHECKED_EPISODES, _CHECK_SECONDS = 8, 30.0
 
 
 class WorkerServices(NamedTuple):
-    """What a worker lends to each of its episodes."""
+    """What a worker lends to each of its episodes. `started` counts the new episodes of each task."""
 
     resources: WorkerResources
-    steps: StepRunner
+    threads: Threads
     watchdog: Watchdog
     ask: Callable[[Asked, Request], None]
-    post: Callable[[Report], None]
+    journal: Journal
     end: Callable[[Ended], None]
+    started: Counter[Any]
 
 
 class RunningEpisode:
-    """The host of one `Episode`. It starts to play at once."""
+    """The host of one `Episode`. It starts to play at once. Once it `is_over`, the task has no more effect."""
 
     def __init__(self, worker: WorkerServices, start: Start) -> None:
-        self.id, self.offline, self.is_over = start.episode, start.offline, False
-        self.resources, self.ask, self.loop = worker.resources, worker.ask, asyncio.get_running_loop()
-        self.prompts = Prompts()
+        self.id, self.start, self.is_over = start.episode, start, False
+        self.resources, self.ask, self.post = worker.resources, worker.ask, worker.journal.post
+        self.loop, self.prompts = asyncio.get_running_loop(), Prompts()
         self.mute: dict[tuple[str, str], list[MuteReply] | None] = {}
-        self.replay = Replay(start.recorded) if start.recorded else None
-        self._worker = worker
+        self.temporary: list[str] = []
+        self.inbox = Inbox(EpisodeTasks(self.id, CrashLog.mark_of(self.id)), worker.journal)
+        self.inbox.tasks.timers = self._own_timers
+        self.replay: Replay | None = None
+        self._worker, self._has_ended = worker, False
         self._repeats: dict[str, int] = {}
         self._tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        self._tasks = [worker.watchdog.follow(self.id, self._run(start.cell, start.seed, start.case))]
-        if self.replay:
-            self._tasks.append(self.loop.create_task(self._replay(self.replay)))
+        self._timers: Timers | None = None
+        self._explain: Callable[[StoredCall | None], None] | None = None
+        self._tasks = [worker.watchdog.follow(self.inbox.tasks, self._run())]
+        if start.recorded or start.offline:
+            self.replay = Replay(start.recorded, self.inbox, start.offline, self._diverge, self._repeat_step)
+            self._tasks.append(asyncio.Task(self.replay.run()))
 
-    async def _run(self, cell_id: str, seed: int, case: tuple[str, dict[str, Any]] | None) -> None:
+    async def _run(self) -> None:
         if self._worker.watchdog.crashes.is_killer(self.id):
             self.abort("killed_worker", _KILLED)
             return
         try:
-            cell = self.cell = self.resources.cell(cell_id)
-            episode = Episode(self.id, seed, case and Case(*case), cell.inputs, cell.stored.roles, self)
-            metrics = values.metrics(await cell.task.play(cell.params, episode))
+            metrics = values.metrics(await self._play())
             self._check_that_all_spoke()
         except GeneratorExit:
             raise
         except BaseException as error:
             if not self.is_over:
-                self._end(self._failure(error))
+                self._fail(error)
         else:
-            if self.replay and self.replay.unclaimed() and not self.offline:
-                self.abort("diverged", _DIVERGED)
-            self._end(Ended(self.id, time.time(), metrics, dict(self._tables)))
+            if not self.is_over:
+                await self._score(Ended(self.id, time.time(), metrics, dict(self._tables)))
+
+    def _play(self) -> Any:
+        start = self.start
+        cell = self.cell = self.resources.cell(start.cell)
+        generators.current.set(generators.Generators(f"{start.seed}/global"))
+        state.temporary.set(self.temporary)
+        if not self.replay and self._worker.started[cell.task] < _CHECKED_EPISODES:
+            self._worker.started[cell.task] += 1
+            self.inbox.kept = []
+        case = start.case and Case(*start.case)
+        return cell.task.play(cell.params, Episode(self.id, start.seed, case, cell.inputs, cell.stored.roles, self))
+
+    async def _score(self, ended: Ended) -> None:
+        start = self.start
+        if self.replay and not start.offline and (unclaimed := self.replay.unclaimed()):
+            self._diverge(Divergence(None, unclaimed[0]))
+        elif start.expected is not None and (difference := differences.of_metrics(start.expected, ended.metrics)):
+            self.abort("diverged", f"{difference} {differences.METRIC_ADVICE}")
+        else:
+            if self.inbox.kept and self._steps.skips_work and not self._steps.changes_state:
+                await self._check_replay(ended)
+            self._end(ended)
+
+    async def _check_replay(self, ended: Ended) -> None:
+        """Replay this episode at once. If that goes otherwise, so might the replay of one that was interrupted."""
+        self._stop()
+        self.post(Checking(self.id))
+        outcome: asyncio.Future[Ended] = self.loop.create_future()
+        journal = Journal(lambda report: self.post(report) if type(report) is LookUp else None, lambda _, go: go())
+        services = self._worker._replace(journal=journal, end=outcome.set_result)
+        start = Start(
+            self.id,
+            self.start.cell,
+            self.start.seed,
+            self.start.case,
+            self.inbox.kept or [],
+            offline=True,
+            expected=ended.metrics,
+        )
+        twin = RunningEpisode(services, start)
+        self._explain, self._tasks = twin.explain, [cast("asyncio.Task[None]", asyncio.current_task())]
+        try:
+            await asyncio.wait([outcome], timeout=_CHECK_SECONDS)
+        finally:
+            twin.abort("aborted", "")
+        if (result := outcome.result()).cause not in (None, "aborted"):
+            finding = differences.without_advice(result.error or "")
+            error = f"The task does not replay: {self.id} went otherwise when its steps were skipped. {finding}"
+            self.post(Stepped(self.id, "", CHECK, None, CHECK, ERROR, error=error))
+            consequence = "An episode that is interrupted after a step will fail, and not be scored on stale state."
+            self.warn(f"{error} {consequence} {differences.STATE_ADVICE}", "unfaithful")
 
     def _check_that_all_spoke(self) -> None:
         """A task that never asked whether its replies were cut off has scored an agent that did not get to speak."""
@@ -99,36 +152,77 @@ class RunningEpisode:
                     f"Every reply of {model} as '{agent}' was empty and cut off. Raise sampling.max_tokens."
                 )
 
-    async def _replay(self, replay: Replay) -> None:
-        if await replay.run():
-            self.replay = None
-        else:
-            self.abort("diverged", _DIVERGED)
-
-    def _failure(self, error: BaseException) -> Ended:
+    def _fail(self, error: BaseException) -> None:
         frames = error.__traceback__.tb_next if error.__traceback__ else None
         details = "".join(traceback.format_exception(type(error), error, frames))
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         cause = next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), "exception")
-        line = "".join(traceback.format_exception_only(error)).strip().removeprefix("episweep.errors.")
-        line, hide = _OVERDUE if cause == "episode_timeout" else line, self.resources.hide_keys
-        return Ended(self.id, time.time(), cause=cause, error=hide(line)[:2000], traceback=hide(details)[-20_000:])
+        if cause == "exception" and not self.start.offline and self._came_from_record(error):
+            self.inbox.note(rewind_row(self.id))
+        line, hide = _OVERDUE if cause == "episode_timeout" else step_errors.summary(error), self.resources.hide_keys
+        self._end(Ended(self.id, time.time(), cause=cause, error=hide(line)[:2000], traceback=hide(details)[-20_000:]))
+
+    def _came_from_record(self, error: BaseException) -> bool:
+        """Whether a step's error or a timeout ended the episode. If so, a resume is to try that again."""
+        is_timeout = any(isinstance(each, TimeoutError | asyncio.CancelledError) for each in _causes(error))
+        is_steps = any(each is failure for each in _causes(error) for failure in self._steps.failures)
+        return is_steps or (is_timeout and (self.inbox.has_rows or self.replay is not None))
+
+    def _diverge(self, divergence: Divergence) -> None:
+        """End the episode, as soon as the recorded request is at hand to show the difference."""
+        claim, recorded = divergence
+        self._stop()
+
+        def explain(stored: StoredCall | None) -> None:
+            messages = claim and list(map(self.prompts.messages.__getitem__, claim.detail[0]))
+            text = differences.of_calls(stored, claim and NewCall(claim.name, messages or [], claim.detail[1]))
+            self.abort("diverged", f"{text} {differences.CALL_ADVICE}")
+
+        if recorded:
+            self._explain = explain
+            self.post(LookUp(self.id, recorded.key))
+        else:
+            explain(None)
+
+    def explain(self, stored: StoredCall | None) -> None:
+        """Take the answer to a `LookUp`."""
+        if self._explain:
+            self._explain(stored)
+
+    def _repeat_step(self, divergence: Divergence) -> None:
+        claim, recorded = divergence
+        assert claim and recorded and recorded.step
+        text = differences.of_arguments(claim.name, recorded.step.arguments, claim.detail.arguments)
+        if self.start.offline and not self.start.accepts_changes:
+            self.abort("diverged", f"{text} To run it again, add accept_changes=true.")
+        else:
+            self.warn(f"{text} So it ran again in the replay of episode {self.id}.", f"arguments {claim.name}")
 
     def abort(self, cause: str, error: str) -> None:
         """End the episode. Whatever the task does from now on has no effect."""
-        self._end(Ended(self.id, time.time(), cause=cause, error=error))
+        self._end(Ended(self.id, time.time(), cause=cause, error=self.resources.hide_keys(error)))
+
+    def _stop(self) -> None:
+        self.is_over = self.inbox.is_closed = True
+        self.inbox.tasks.timers = None
+        if self._timers:
+            self._timers.close()
+        for task in self._tasks:
+            if task is not asyncio.current_task():
+                task.cancel()
+        self._tasks, self._timers = [], None
 
     def _end(self, ended: Ended) -> None:
-        if not self.is_over:
-            self.is_over = True
+        if not self._has_ended:
+            self._has_ended, self._explain = True, None
             if model := next((model for (_, model), replies in self.mute.items() if replies), None):
-                self._worker.post(Muted(self.id, model))
+                self.post(Muted(self.id, model))
             self._worker.end(ended)
-            for task in self._tasks:
-                if task is not asyncio.current_task():
-                    task.cancel()
-            self._tasks = []
+            self._stop()
+
+    def warn(self, text: str, key: str) -> None:
+        self.post(Warned(self.resources.hide_keys(text), f"{self.cell.task.name} {key}"))
 
     def key(self, request: bytes) -> str:
         """Taken before any await, so that identical requests are numbered as the task made them."""
@@ -137,7 +231,33 @@ class RunningEpisode:
         return f"{digest}.{count}" if count else digest
 
     def is_in_step(self) -> bool:
-        return _in_step.get()
+        return in_step.get() is not None
+
+    def is_running(self) -> bool:
+        """Whether the code that asks is in one of the episode's own asyncio tasks."""
+        return self._worker.watchdog.running is self.inbox.tasks
+
+    def _own_timers(self) -> Timers | None:
+        """A step's timers are no part of the record: its outcome is."""
+        if in_step.get():
+            return None
+        self._timers = self._timers or Timers(self.inbox, self.replay)
+        return self._timers
+
+    def has_timeout(self) -> bool:
+        return bool(self._timers and self._timers.has_timeout)
+
+    def shared_state(self) -> Iterable[Any]:
+        """What was there before the episode began, and outlasts it."""
+        cell, case = self.cell, self.start.case
+        return [cell.params, cell.inputs, case and case[1], *state.variables(cell.task.play).values()]
+
+    def task_globals(self) -> Mapping[str, Any]:
+        return getattr(self.cell.task.play, "__globals__", {})
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return Steps(self, self._worker.threads)
 
     def channel(self, agent: str, role: str) -> AgentChannel:
         return AgentChannel(self, agent, role)
@@ -146,49 +266,29 @@ class RunningEpisode:
         if not self.is_over:
             row = values.row(table, row)
             self._tables[table].append(row)
+            if step := in_step.get():
+                step.changed = f"the table '{table}'"
 
-    async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kind: str = "step") -> Any:
-        if _in_step.get():
-            return await self._work(self._worker.steps.run(self.id, function, args))
-        try:
-            arguments = _encode_arguments(args)
-        except (TypeError, ValueError, RecursionError):
-            arguments = b""
-        key = self.key(_encode(["step", name]) + arguments)
-        recorded: asyncio.Future[Answer] = self.loop.create_future()
-        if self.is_over:
-            await recorded
-        if self.replay and self.replay.has(key):
-            self.replay.claim(key, lambda answer: None if recorded.done() else recorded.set_result(answer))
-            return msgspec.json.decode((await recorded).text or "")
-        self._worker.post(StepStarted(self.id, values.text(str(name))))
-        token = _in_step.set(True)
-        try:
-            returned = await self._work(self._worker.steps.run(f"{self.id} {key}", function, args))
-            result = _encode(values.plain(returned)).decode()
-        finally:
-            _in_step.reset(token)
-        # Reports keep their order, so this is in the journal before any call that depends on it is admitted.
-        if not self.is_over:
-            self._worker.post(Stepped(self.id, key, str(name), result))
-        return msgspec.json.decode(result)
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kind: str = STEP,
+        timeout: float | None = None,
+    ) -> Any:
+        return await self._steps.step(name, function, args, kind, timeout)
 
     async def tool(
         self, agent: str, name: str, arguments: str, run: Callable[[], Any], render: Callable[[Any], Any], once: bool
     ) -> Any:
-        async def rendered(*_: Any) -> Any:
-            return render(await self._work(self._worker.steps.run(self.id, run, ())))
-
-        return await (self.step(name, rendered, (agent, arguments)) if once else rendered())
+        return await self._steps.tool(agent, name, arguments, run, render, once)
 
     async def shared(self, key: Hashable, load: Callable[[], Any]) -> Any:
-        return await self._work(self._worker.steps.shared(f"{self.id} shared", key, load))
+        return await self._steps.shared(key, load)
 
-    async def _work(self, work: Awaitable[Any]) -> Any:
-        if not (replay := self.replay):
-            return await work
-        replay.working += 1
-        try:
-            return await work
-        finally:
-            replay.working -= 1
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

@@ -12,10 +12,12 @@ from msgspec import Struct
 from episweep.providers.wire import Answer, Endpoint
 from episweep.storage.plan import Cell
 from episweep.storage.records import Asked, Ended, Stepped
+from episweep.storage.step_kinds import CANCELLED
 from episweep.sweep.blobs import Listing
 from episweep.sweep.sources import TaskSource
 
 T = TypeVar("T")
+_NO_ANSWER = Answer()
 
 
 class WorkerSpec(Struct):
@@ -30,15 +32,37 @@ class WorkerSpec(Struct):
 
 
 class Recorded(Struct, array_like=True, gc=False):
-    """An earlier answer, or a step's result as its text. A replay need not ask for an `optional` one."""
+    """An earlier answer to `agent`, or a row of `steps`. A replay need not ask for an `optional` one."""
 
     key: str
     answer: Answer
     optional: bool = False
+    agent: str = ""
+    step: Stepped | None = None
+
+    @staticmethod
+    def of_step(row: Stepped) -> "Recorded":
+        return Recorded(row.key, _NO_ANSWER, optional=True, step=row)
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.step is not None and self.step.status == CANCELLED
+
+
+class StoredCall(Struct, array_like=True, gc=False):
+    """A recorded request, for a message that compares it with another. `messages` and `sampling` are JSON."""
+
+    number: int
+    agent: str
+    messages: str
+    sampling: str
 
 
 class Start(Struct, array_like=True, gc=False):
-    """`offline` means that only recorded answers may be used."""
+    """`offline` means that only recorded answers may be used. If it has `expected` metrics, it may give no others.
+
+    `unfaithful` says why the task's steps cannot be skipped in a replay, if that has been found.
+    """
 
     episode: str
     cell: str
@@ -46,6 +70,9 @@ class Start(Struct, array_like=True, gc=False):
     case: tuple[str, dict[str, Any]] | None
     recorded: list[Recorded]
     offline: bool
+    accepts_changes: bool = False
+    unfaithful: str | None = None
+    expected: dict[str, Any] | None = None
 
 
 class Done(Struct, array_like=True, gc=False, tag=0):
@@ -65,6 +92,27 @@ class StepStarted(Struct, array_like=True, gc=False, tag=9):
     name: str
 
 
+class StepEnded(Struct, array_like=True, gc=False, tag=12):
+    """A row that the task may only see once it is released, in its turn among the replies."""
+
+    episode: str
+    serial: int
+    row: Stepped
+
+
+class Checking(Struct, array_like=True, gc=False, tag=13):
+    """The task has returned, and the worker replays it to check it. That time is not the episode's own."""
+
+    episode: str
+
+
+class LookUp(Struct, array_like=True, gc=False, tag=14):
+    """The episode has diverged, and needs the request with this key to say how. `Orders.found` answers."""
+
+    episode: str
+    key: str
+
+
 class Muted(Struct, array_like=True, gc=False, tag=10):
     """Every reply that one of the episode's agents got from this model was empty and cut off. `Ended` follows."""
 
@@ -74,6 +122,7 @@ class Muted(Struct, array_like=True, gc=False, tag=10):
 
 class Warned(Struct, array_like=True, gc=False, tag=11):
     text: str
+    key: str | None = None
 
 
 class Orders(Struct, array_like=True):
@@ -92,9 +141,10 @@ class Orders(Struct, array_like=True):
     aborts: list[str] = []
     samplings: list[tuple[int, str]] = []
     probes: list[tuple[int, str]] = []
+    found: list[tuple[str, StoredCall | None]] = []
 
 
-Report = Asked | Done | Cancelled | StepStarted | Stepped | Muted | Warned | Ended
+Report = Asked | Done | Cancelled | StepStarted | Stepped | StepEnded | Checking | LookUp | Muted | Warned | Ended
 
 
 class InOrder(Generic[T]):

@@ -20,7 +20,7 @@ from episweep.sweep import blobs
 from episweep.sweep.blobs import Listing
 from episweep.sweep.cells import CellSpec, restore, spec_of
 from episweep.sweep.sources import TaskSource, load_file
-from episweep.worker import values
+from episweep.worker import generators, values
 from episweep.worker.protocol import WorkerSpec
 
 
@@ -63,6 +63,7 @@ class WorkerResources:
         for name, source in spec.sources.items():
             if self._sources.get(name) != source:
                 self.tasks[name], self._sources[name] = self._task(source, spec, read), source
+        generators.install()
 
     async def connect(self, endpoints: Mapping[str, Endpoint]) -> None:
         for key, endpoint in endpoints.items():

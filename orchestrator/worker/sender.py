@@ -3,17 +3,19 @@
 import asyncio
 import itertools
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import perf_counter
+from typing import Any
 
 import msgspec
 
 from episweep.providers.codecs.parts import without_signed
 from episweep.providers.wire import LOST, SIGNATURE, Answer
-from episweep.storage.records import PROBE, Asked
+from episweep.storage.records import PROBE, Asked, Stepped
+from episweep.storage.step_kinds import CALL, CANCELLED
 from episweep.worker import scripted
 from episweep.worker.channel import Request
-from episweep.worker.protocol import Cancelled, Done, Orders, Report
+from episweep.worker.protocol import Cancelled, Done, Orders, Report, StepEnded
 from episweep.worker.resources import WorkerResources
 
 # A call that is lost after this many seconds was probably dropped on the way for its silence.
@@ -31,22 +33,36 @@ class Sender:
         self._loop = asyncio.get_running_loop()
         self._requests: dict[int, Request] = {}
         self._sending: dict[int, asyncio.Task[None]] = {}
+        self._rows: dict[int, Callable[[], None]] = {}
         self._serials = itertools.count()
 
     def ask(self, asked: Asked, request: Request) -> None:
         asked.serial = serial = next(self._serials)
         self._requests[serial] = request
         self._post(asked)
-        request.future.add_done_callback(lambda future: future.cancelled() and self._post(Cancelled(serial)))
+        request.future.add_done_callback(partial(self._report_if_cancelled, serial, request))
+
+    def _report_if_cancelled(self, serial: int, request: Request, future: "asyncio.Future[Any]") -> None:
+        if future.cancelled():
+            self._post(Cancelled(serial))
+            episode, agent = request.channel.episode, request.channel.agent
+            episode.inbox.note(Stepped(episode.id, request.key, agent, None, CALL, CANCELLED))
+
+    def commit(self, row: Stepped, on_release: Callable[[], None]) -> None:
+        self._rows[serial := next(self._serials)] = on_release
+        self._post(StepEnded(row.episode, serial, row))
 
     def obey(self, orders: Orders) -> None:
         requests = self._requests
         for serial, answer in orders.answers:
             requests[serial].answer = answer
         for serial in orders.releases:
-            request = requests.pop(serial)
-            assert request.answer
-            request.deliver(request.answer)
+            if request := requests.pop(serial, None):
+                assert request.answer
+                channel = request.channel
+                channel.episode.inbox.put_reply(request.key, channel.agent, request.answer, request.deliver)
+            else:
+                self._rows.pop(serial)()
         for serial, sampling in orders.samplings:
             requests[serial].sampling = _decode_sampling(sampling)
         probes = dict(orders.probes)

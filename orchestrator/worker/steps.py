@@ -1,50 +1,283 @@
-"""Runs a task's blocking work in threads: its steps, and the loading of shared objects."""
+"""An episode's steps and tools: runs them, records how they ended, and replays that.
+
+A step is skipped in a replay. A tool runs again, so that the state it changes is rebuilt, and is checked.
+"""
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar, Token
+from functools import partial
+from types import CodeType
+from typing import Any, NamedTuple, Protocol
 
-from episweep.worker.crashes import CrashLog
+import msgspec
+from msgspec.structs import replace
 
-_THREADS = 64
+from episweep.storage.records import Stepped
+from episweep.storage.step_kinds import CANCELLED, ERROR, ONCE, SANDBOX, TOOL
+from episweep.worker import differences, generators, state, step_errors, values
+from episweep.worker.inbox import Inbox
+from episweep.worker.protocol import Recorded, Start, StepStarted
+from episweep.worker.replay import Claim, Replay
+from episweep.worker.resources import WorkerResources
+from episweep.worker.threads import Threads
+
+# The row of the step whose code is running.
+in_step: ContextVar[Stepped | None] = ContextVar("in_step", default=None)
+_MOST_ARGUMENT_CHARACTERS = 2000
+_encode = msgspec.json.encode
+# A step's argument that is no data, such as a model, counts by its type.
+_encode_arguments = msgspec.json.Encoder(enc_hook=lambda value: type(value).__name__, order="deterministic").encode
+_needs_the_loop: dict[CodeType | None, bool] = {}
 
 
-class StepRunner:
-    """One worker's threads. A `place` names the episode and its step, in case that kills the process."""
+class SteppingEpisode(Protocol):
+    """What steps need of their episode."""
 
-    def __init__(self, crashes: Callable[[], CrashLog]) -> None:
-        self._crashes = crashes
-        self._threads = ThreadPoolExecutor(_THREADS, "step")
-        self._suspect_lock = asyncio.Lock()
-        self._shared: dict[Hashable, asyncio.Future[Any]] = {}
+    id: str
+    is_over: bool
+    start: Start
+    inbox: Inbox
+    replay: Replay | None
+    resources: WorkerResources
+    temporary: list[str]
 
-    async def run(self, place: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if inspect.iscoroutinefunction(function):
-            return await function(*args)
-        async with self._suspect_lock if self._crashes().is_suspect(place) else nullcontext():
-            result = await self._in_thread(place, function, args)
-        return await result if inspect.isawaitable(result) else result
+    def key(self, request: bytes) -> str: ...
+    def has_timeout(self) -> bool: ...
+    def shared_state(self) -> Iterable[Any]: ...
+    def task_globals(self) -> Mapping[str, Any]: ...
+    def post(self, report: StepStarted) -> None: ...
+    def warn(self, text: str, key: str) -> None: ...
+    def abort(self, cause: str, error: str) -> None: ...
 
-    def shared(self, place: str, key: Hashable, load: Callable[[], Any]) -> Awaitable[Any]:
-        """A load that failed is tried again by the next episode that asks."""
-        loading = self._shared.get(key)
-        if not loading or (loading.done() and (loading.cancelled() or loading.exception())):
-            loading = self._shared[key] = self._in_thread(place, load, ())
-        return asyncio.shield(loading)
 
-    def _in_thread(self, place: str, function: Callable[..., Any], args: tuple[Any, ...]) -> "asyncio.Future[Any]":
-        def work() -> Any:
-            try:
-                with self._crashes().marking_step(place):
-                    return function(*args)
-            except StopIteration as error:
-                # An asyncio future cannot hold this: before Python 3.12, whoever awaits it would wait for ever.
-                raise RuntimeError("The function raised StopIteration.") from error
+class _Work(NamedTuple):
+    """`render` turns what the function returns into what is recorded."""
 
-        return asyncio.get_running_loop().run_in_executor(self._threads, work)
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    render: Callable[[Any], Any]
+    timeout: float | None = None
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+
+class Steps:
+    """`failures` has the exceptions that steps and tools have raised."""
+
+    def __init__(self, episode: SteppingEpisode, threads: Threads) -> None:
+        self.failures: list[BaseException] = []
+        self.skips_work = self.changes_state = False
+        self._episode, self._threads = episode, threads
+        self._draws: dict[str, int] = {}
+
+    async def step(
+        self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kind: str, timeout: float | None
+    ) -> Any:
+        try:
+            arguments = _encode_arguments(args)
+        except (TypeError, ValueError, RecursionError):
+            arguments = b""
+        work = _Work(function, args, lambda value: value, timeout)
+        if in_step.get():
+            return await self._call(self._episode.id, work)
+        key, shown = self._episode.key(_encode(["step", name]) + arguments), self._shown(arguments.decode())
+        return await self._once(
+            Stepped(self._episode.id, key, values.text(str(name)), None, kind, arguments=shown), work
+        )
+
+    async def tool(
+        self, agent: str, name: str, arguments: str, run: Callable[[], Any], render: Callable[[Any], Any], once: bool
+    ) -> Any:
+        kind, name, arguments = ONCE if once else TOOL, values.text(name), values.text(arguments)
+        key = self._episode.key(_encode([kind, agent, name, arguments]))
+        row = Stepped(self._episode.id, key, name, None, kind, agent=agent, arguments=arguments)
+        return await (self._once if once else self._again)(row, _Work(run, (), render))
+
+    async def shared(self, key: Hashable, load: Callable[[], Any]) -> Any:
+        with self._working():
+            return await self._threads.shared(f"{self._episode.id} shared", key, load)
+
+    def _shown(self, arguments: str) -> str:
+        """A step's arguments may hold a key, or be large."""
+        return self._episode.resources.hide_keys(arguments)[:_MOST_ARGUMENT_CHARACTERS]
+
+    async def _once(self, row: Stepped, work: _Work) -> Any:
+        episode, replay = self._episode, self._episode.replay
+        # Every step draws from a generator of its own, since a replay leaves its draws out.
+        self._draws[row.name] = number = self._draws.get(row.name, -1) + 1
+        own = generators.Generators(f"{episode.start.seed}/step/{row.name}/{number}")
+        self.skips_work |= row.kind != SANDBOX
+        if replay and (earlier := replay.find(row.key)) and (reason := self._why_stale(earlier)):
+            if episode.start.accepts_changes:
+                return await self._again(row, work, own)
+            await self._fail(f"{reason} {differences.STATE_ADVICE}")
+        if replay and (recorded := await self._claim(replay, row)):
+            return self._outcome(recorded, None)
+        error = await self._run(row, work, own)
+        await self._commit(row)
+        return self._outcome(row, error)
+
+    def _why_stale(self, row: Stepped) -> str | None:
+        if row.changed:
+            return f"{_title(row)} changed {row.changed}, and a replay skips it, which would leave that stale."
+        return self._episode.start.unfaithful if row.kind != SANDBOX else None
+
+    async def _again(self, row: Stepped, work: _Work, own: generators.Generators | None = None) -> Any:
+        episode, replay = self._episode, self._episode.replay
+        if replay and (earlier := replay.find(row.key)) and earlier.status == CANCELLED:
+            return await self._until_cancelled(replay, row, work, own)
+        error = await self._run(row, work, own)
+        if replay and (earlier := replay.find(row.key)) and _told(earlier) != _told(row):
+            difference = f"{_title(row)} gave another result: it {differences.of_texts(_told(earlier), _told(row))}."
+            if episode.start.offline:
+                await self._fail(f"{difference} If it cannot be repeated, wrap it in episweep.once.")
+            episode.warn(
+                f"Episode {episode.id} did not replay, and went on live. {difference} "
+                "If it cannot be repeated, wrap it in episweep.once.",
+                f"differs {row.name}",
+            )
+            replay.rewind()
+            await self._commit(row)
+        elif not (replay and await self._claim(replay, row)):
+            await self._commit(row)
+        return self._outcome(row, error)
+
+    async def _until_cancelled(
+        self, replay: Replay, row: Stepped, work: _Work, own: generators.Generators | None
+    ) -> Any:
+        self._episode.warn(
+            f"{_title(row)} was cancelled midway in episode {self._episode.id}. "
+            "A replay cannot stop it at the same point, so the state that it changes may differ.",
+            f"cancelled {row.name}",
+        )
+        running = asyncio.ensure_future(self._attempt(row, work, is_awaited=False, own=own))
+        try:
+            await self._claim(replay, row)
+            error = await running
+        finally:
+            running.cancel()
+        await self._commit(row)
+        return self._outcome(row, error)
+
+    async def _claim(self, replay: Replay, row: Stepped) -> Stepped | None:
+        """Wait for the recorded row, or for leave to go on without one."""
+        future: asyncio.Future[Stepped | None] = asyncio.get_running_loop().create_future()
+
+        def deliver(recorded: Recorded) -> None:
+            future.set_result(recorded.step)
+
+        replay.claim(row.key, Claim(row.kind, row.name, future, deliver, partial(future.set_result, None), row))
+        return await future
+
+    async def _run(self, row: Stepped, work: _Work, own: generators.Generators | None) -> Exception | None:
+        """Do the work, and fill in its row. Work with generators of its `own` is a step, which calls no model."""
+        episode = self._episode
+        if episode.is_over:
+            await asyncio.Future()
+        episode.post(StepStarted(episode.id, row.name))
+        look = self._look_at(work) if own and row.kind != SANDBOX else dict
+        before = look()
+        try:
+            error = await self._attempt(row, work, is_awaited=True, own=own)
+        except asyncio.CancelledError:
+            self._note_change(row, before, look())
+            episode.inbox.note(replace(row, status=CANCELLED))
+            raise
+        self._note_change(row, before, look())
+        return error
+
+    async def _attempt(
+        self, row: Stepped, work: _Work, is_awaited: bool, own: generators.Generators | None
+    ) -> Exception | None:
+        episode, is_timed = self._episode, self._episode.has_timeout()
+        tokens: list[Token[Any]] = []
+        if own:
+            tokens += in_step.set(row), generators.current.set(own), state.temporary.set(None)
+        try:
+            with self._working() if is_awaited and (own or not _is_async(work.function)) else nullcontext():
+                returned = await self._call(f"{episode.id} {row.key}", work, is_timed, is_tool=row.agent is not None)
+            row.result = _encode(values.plain(work.render(returned))).decode()
+        except Exception as error:
+            hide = episode.resources.hide_keys
+            row.status, row.result = ERROR, step_errors.dump(error, hide)
+            row.error = hide(step_errors.summary(error))[:_MOST_ARGUMENT_CHARACTERS]
+            return error
+        finally:
+            for token in tokens:
+                token.var.reset(token)
+        return None
+
+    async def _call(self, place: str, work: _Work, is_timed: bool = False, is_tool: bool = False) -> Any:
+        if work.timeout is None:
+            return await self._in_place(place, work, is_timed, is_tool)
+        try:
+            async with asyncio.timeout(work.timeout) as limit:
+                return await self._in_place(place, work, True, is_tool)
+        except TimeoutError:
+            if limit.expired():
+                raise TimeoutError(f"The step took longer than {work.timeout:g} s.") from None
+            raise
+
+    async def _in_place(self, place: str, work: _Work, is_timed: bool, is_tool: bool) -> Any:
+        if _is_async(work.function) or (is_tool and _holds_sqlite(work.function)):
+            result = work.function(*work.args)
+            return await result if inspect.isawaitable(result) else result
+        return await self._threads.run(place, work.function, work.args, is_timed)
+
+    def _working(self) -> AbstractContextManager[None]:
+        return self._episode.replay.working() if self._episode.replay else nullcontext()
+
+    def _look_at(self, work: _Work) -> Callable[[], dict[str, int]]:
+        episode, shared = self._episode, [*self._episode.shared_state(), *self._threads.shared_objects()]
+        return lambda: state.fingerprints(state.variables(work.function, work.args), shared, episode.temporary)
+
+    def _note_change(self, row: Stepped, before: Mapping[str, int], after: Mapping[str, int]) -> None:
+        row.changed = next((name for name in after if before.get(name) != after[name]), row.changed)
+        if row.changed:
+            self.changes_state = True
+            self._episode.warn(
+                f"{_title(row)} changes {row.changed}. A replay skips it, so an episode that is interrupted after it "
+                f"will fail, and rescore will leave it alone. {differences.STATE_ADVICE}",
+                f"changes {row.name}",
+            )
+
+    async def _commit(self, row: Stepped) -> None:
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._episode.inbox.put_row(row, lambda: None if future.done() else future.set_result(None))
+        try:
+            await future
+        except asyncio.CancelledError:
+            self._episode.inbox.note(replace(row, status=CANCELLED, result=None, error=None))
+            raise
+
+    def _outcome(self, row: Stepped, error: Exception | None) -> Any:
+        if row.status != ERROR:
+            return msgspec.json.decode(row.result or "null")
+        error = error or step_errors.rebuild(row.result or "", self._episode.task_globals())
+        self.failures.append(error)
+        raise error
+
+    async def _fail(self, error: str) -> None:
+        self._episode.abort("diverged", error)
+        await asyncio.Future()
+
+
+def _title(row: Stepped) -> str:
+    return f"The {'step' if row.agent is None else 'tool'} '{row.name}'"
+
+
+def _told(row: Stepped) -> str:
+    """What the task was told."""
+    return (row.error if row.status == ERROR else row.result) or ""
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function)
+
+
+def _holds_sqlite(function: Callable[..., Any]) -> bool:
+    code = getattr(function.func if isinstance(function, partial) else function, "__code__", None)
+    if code not in _needs_the_loop or code is None:
+        _needs_the_loop[code] = state.holds_sqlite(function)
+    return _needs_the_loop[code]

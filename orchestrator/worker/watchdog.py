@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from episweep.worker.crashes import CrashLog
+from episweep.worker.waits import EpisodeTasks
 
 _LOOK_EVERY, _BLOCKED_AFTER = 0.25, 3.0
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
@@ -26,20 +27,22 @@ class Watchdog:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.crashes = CrashLog()
         self.episode_timeout: float | None = None
-        self.running: _Followed | None = None
+        self.running: EpisodeTasks | None = None
         self.resumptions = 0
         self._warn, self._warned = warn, set[str]()
         self._loop_thread, self._closed = threading.get_ident(), threading.Event()
         asyncio.get_running_loop().set_task_factory(self._make_task)
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
-    def follow(self, episode: str, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        return asyncio.Task(_Followed(self, coroutine, episode, CrashLog.mark_of(episode)))
+    def follow(self, owner: EpisodeTasks, coroutine: Coroutine[Any, Any, Any], **options: Any) -> "asyncio.Task[Any]":
+        owner.alive.add(task := asyncio.Task(_Followed(self, coroutine, owner), **options))
+        task.add_done_callback(owner.alive.discard)
+        return task
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> "asyncio.Task[Any]":
         """A task that an episode's code creates belongs to that episode."""
-        if parent := self.running:
-            coroutine = _Followed(self, coroutine, parent.episode, parent.mark)
+        if self.running:
+            return self.follow(self.running, coroutine, loop=loop, **options)
         return asyncio.Task(coroutine, loop=loop, **options)
 
     def _watch(self) -> None:
@@ -54,7 +57,7 @@ class Watchdog:
                 self._warned.add(place)
                 self._warn(
                     f"Episode {running.episode} has held up all others for {seconds:g} s, {place}. "
-                    "Move blocking work into episode.step."
+                    "Move blocking work into episode.step or asyncio.to_thread."
                 )
             if self.episode_timeout and seconds > self.episode_timeout and self.running is running:
                 seconds = 0.0
@@ -76,10 +79,10 @@ class Watchdog:
 class _Followed(Coroutine[Any, Any, Any]):
     """A coroutine that tells the watchdog whenever it runs."""
 
-    __slots__ = ("_coroutine", "_watchdog", "episode", "mark")
+    __slots__ = ("_coroutine", "_owner", "_watchdog")
 
-    def __init__(self, watchdog: Watchdog, coroutine: Coroutine[Any, Any, Any], episode: str, mark: bytes) -> None:
-        self._watchdog, self._coroutine, self.episode, self.mark = watchdog, coroutine, episode, mark
+    def __init__(self, watchdog: Watchdog, coroutine: Coroutine[Any, Any, Any], owner: EpisodeTasks) -> None:
+        self._watchdog, self._coroutine, self._owner = watchdog, coroutine, owner
 
     def send(self, value: Any) -> Any:
         return self._resume(self._coroutine.send, value)
@@ -90,8 +93,9 @@ class _Followed(Coroutine[Any, Any, Any]):
     def _resume(self, method: Callable[..., Any], *given: Any) -> Any:
         watchdog = self._watchdog
         watchdog.resumptions += 1
-        watchdog.running = self
-        watchdog.crashes.mark_loop(self.mark)
+        watchdog.running = owner = self._owner
+        owner.resumptions += 1
+        watchdog.crashes.mark_loop(owner.mark)
         try:
             return method(*given)
         finally:

@@ -4,16 +4,20 @@ import asyncio
 import gc
 import os
 import socket
+from collections import Counter
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
 from episweep.storage.files import raise_file_limit
 from episweep.storage.records import Ended
+from episweep.worker import state, timers
 from episweep.worker.episode import RunningEpisode, WorkerServices
+from episweep.worker.inbox import Journal
 from episweep.worker.protocol import Orders, Report, Warned
 from episweep.worker.resources import WorkerResources
 from episweep.worker.sender import Sender
-from episweep.worker.steps import StepRunner
+from episweep.worker.threads import Threads
 from episweep.worker.watchdog import Watchdog
 
 
@@ -30,14 +34,20 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self.watchdog = Watchdog(warn or self._warn_later)
         self._sender = Sender(self.resources, self._post, self.capacity)
-        self._steps = StepRunner(lambda: self.watchdog.crashes)
+        threads, journal = Threads(lambda: self.watchdog.crashes), Journal(self._post, self._sender.commit)
         self._services = WorkerServices(
-            self.resources, self._steps, self.watchdog, self._sender.ask, self._post, self._end
+            self.resources, threads, self.watchdog, self._sender.ask, journal, self._end, Counter()
         )
         self._notify = notify
         self._reports: list[Report] = []
         self._episodes: dict[str, RunningEpisode] = {}
         self._loop.set_exception_handler(_unless_orphaned)
+        timers.intercept(self._loop, self._timers_of_running)
+        state.watch_temporary_files()
+
+    def _timers_of_running(self) -> timers.Timers | None:
+        running = self.watchdog.running
+        return running.timers() if running and running.timers else None
 
     def obey(self, orders: Orders) -> None:
         for cell in orders.cells:
@@ -45,6 +55,9 @@ class Worker:
         self._sender.obey(orders)
         for start in orders.starts:
             self._episodes[start.episode] = RunningEpisode(self._services, start)
+        for id, stored in orders.found:
+            if episode := self._episodes.get(id):
+                episode.explain(stored)
         for id in orders.aborts:
             if episode := self._episodes.get(id):
                 episode.abort("aborted", "")
@@ -58,7 +71,8 @@ class Worker:
     def _post(self, report: Report) -> None:
         self._reports.append(report)
         if len(self._reports) == 1:
-            self._notify()
+            # What follows must not run in the context of the episode that happened to report first.
+            Context().run(self._notify)
 
     def _end(self, ended: Ended) -> None:
         del self._episodes[ended.episode]
@@ -72,7 +86,6 @@ class Worker:
             episode.abort("aborted", "")
         self._sender.close()
         await asyncio.sleep(0)
-        self._steps.close()
         self.watchdog.close()
         await self.resources.close()
 

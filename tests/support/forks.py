@@ -1,7 +1,7 @@
 """Starts `episweep` commands as forks of a process that has already imported the package.
 
 Imports take most of a short command's time. A fork is still a real process, with its own session, folder, environment,
-signals and exit code. It differs from a fresh start in what is read on import, and forks share one hash seed.
+signals and exit code. It differs from a fresh start in what is read on import.
 """
 
 import atexit
@@ -20,6 +20,7 @@ from functools import cache
 from importlib import import_module
 
 _PRELOADED = ("cli.play", "cli.sql", "cli.status", "providers.native", "session", "storage.views")
+_HASH_SEED = {"PYTHONHASHSEED": "0"}
 _NUMBER = struct.Struct("i")
 _LARGEST_REQUEST = 1 << 20
 
@@ -73,7 +74,8 @@ def _server():
     """The socket to this test process's server, which ends when the socket closes."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        process = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, start_new_session=True)
+        command, env = [sys.executable, "-P", __file__], os.environ | _HASH_SEED
+        process = subprocess.Popen(command, stdin=theirs, env=env, start_new_session=True)
     atexit.register(process.wait)
     atexit.register(ours.shutdown, socket.SHUT_RDWR)
     return ours
@@ -117,7 +119,7 @@ def _run(request, outputs):
         os.close(file)
     os.chdir(folder)
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(environment | _HASH_SEED)
     runpy.run_module("episweep", run_name="__main__", alter_sys=True)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import os
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -143,6 +144,7 @@ class RayPool:
     def _spawn(self, node: str, host: str) -> None:
         engine, strategies = self._engine, importlib.import_module("ray.util.scheduling_strategies")
         options = {"num_cpus": engine.cpus, "num_gpus": engine.gpus, "resources": engine.resources}
+        options["runtime_env"] = {"env_vars": {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "0"}}
         place = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
         actor = self._ray.remote(Actor).options(scheduling_strategy=place, **options).remote(self._connection.home)
         remote = RemoteWorker(actor, node, host)

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import episweep
 from episweep import ConfigError
-from episweep.worker import replay
 from support.lab import TALK, Lab
 from support.server import Canned, Server
 
@@ -66,8 +65,7 @@ def test_steps_and_caught_refusals_replay_alike(lab):
     assert lab.one("SELECT result FROM steps") == f'"{lab.one("SELECT metrics.luck FROM episodes")}"'
 
 
-def test_a_task_that_asks_for_other_things_buys_nothing_until_the_user_accepts(lab, monkeypatch):
-    monkeypatch.setattr(replay, "_PATIENCE", 0.1)
+def test_a_task_that_asks_for_other_things_buys_nothing_until_the_user_accepts(lab):
     own = lab.task("""
         @task
         async def fickle(params, episode):
@@ -79,7 +77,7 @@ def test_a_task_that_asks_for_other_things_buys_nothing_until_the_user_accepts(l
         lab.run(own, "model=openai/m", *server.overrides())
         server.configure(credit=None)
         assert lab.resume().failed == 1 and server.ledger()["billed"] == 2
-        assert "no longer asks" in lab.one("SELECT error FROM episodes")
+        assert "Call 0 ('a') differs: message 1 (user) was" in lab.one("SELECT error FROM episodes")
         assert lab.resume(accept_changes=True).scored == 1 and server.ledger()["billed"] == 5
 
 

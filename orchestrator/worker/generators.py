@@ -1,0 +1,72 @@
+"""Makes the global generators of `random` and NumPy follow the episode whose code is running.
+
+Their functions are replaced by ones that look for the episode in the context. Outside an episode they act as before.
+"""
+
+import random
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, cached_property, wraps
+from hashlib import sha256
+from typing import Any
+
+from episweep.worker.waits import is_library
+
+
+class Generators:
+    """The two generators of one episode or step. Each is made when it is first used."""
+
+    def __init__(self, seed: str) -> None:
+        self._seed = seed
+
+    @cached_property
+    def python(self) -> random.Random:
+        return random.Random(self._seed)
+
+    @cached_property
+    def numpy(self) -> Any:
+        import numpy as np
+
+        return np.random.RandomState(np.frombuffer(sha256(self._seed.encode()).digest(), np.uint32))
+
+
+current: ContextVar[Generators | None] = ContextVar("generators", default=None)
+
+
+def install() -> None:
+    """Call it again after task code is loaded, for names that it took with `from random import ...` before."""
+    replacements = _replace_functions()
+    for module in list(sys.modules.values()):
+        scope = getattr(module, "__dict__", {})
+        is_users = scope.get("__name__") == "__main__" or not is_library(scope.get("__file__") or random.__file__)
+        for name, value in list(scope.items()) if is_users else ():
+            if id(value) in replacements:
+                scope[name] = replacements[id(value)]
+
+
+@cache
+def _replace_functions() -> dict[int, Callable[..., Any]]:
+    """Gives each replacement by the id of its original, which it keeps alive."""
+    import numpy as np
+
+    replacements = {}
+    for module, kind in ((random, "python"), (np.random, "numpy")):
+        for name in module.__all__:
+            original = getattr(module, name)
+            if not isinstance(original, type) and hasattr(getattr(Generators(""), kind), name):
+                replacements[id(original)] = replacement = _following(original, module.__name__, kind, name)
+                setattr(module, name, replacement)
+    # A library that took `shuffle` or `choice` earlier holds a method of this object, which draws through these two.
+    vars(random._inst).update(random=random.random, getrandbits=random.getrandbits)
+    return replacements
+
+
+def _following(original: Callable[..., Any], module: str, kind: str, name: str) -> Callable[..., Any]:
+    @wraps(original)
+    def draw(*args: Any, **keywords: Any) -> Any:
+        own = current.get()
+        return (getattr(getattr(own, kind), name) if own else original)(*args, **keywords)
+
+    draw.__module__, draw.__qualname__ = module, name  # so that it is pickled by name
+    return draw
