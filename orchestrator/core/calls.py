@@ -120,6 +120,7 @@ class Calls:
         """A worker has the outcome of a request that it was granted."""
         route, quota, now, rest = call.route, call.route.pool.quota, self._context.now, 0.0
         route.health.in_flight -= 1
+        call.is_cancelled |= answer.cause == "cancelled"  # This can overtake the report that says so.
         if answer.limits:
             quota.advertise(astuple(answer.limits), now)
         if answer.cause == "rate_limit":

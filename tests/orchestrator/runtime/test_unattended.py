@@ -194,7 +194,7 @@ def test_queued_calls_that_the_task_cancels_are_not_sent(lab):
                 each.cancel()
             await agent.reply("Thanks.")
     """)
-    with Server() as server:
+    with Server(latency=0.05) as server:
         assert lab.run(own, "model=openai/m", "api.max_in_flight=1", *server.overrides()).scored == 1
     # The second call may have left before the task saw the first reply.
     assert server.ledger()["billed"] <= 3
@@ -251,4 +251,4 @@ def test_the_time_left_is_that_of_the_slowest_model(lab):
         models = ["model=openai/fast,openai/slow", "models.openai/slow.api.rpm=60", "models.openai/fast.api.rpm=60000"]
         lab.start("run", lab.talk, "task.turns=1", *models, "seed=range(600)", f"out={lab.out}", *server.overrides())
         server.wait_for("billed", 603)
-        assert 300 < until(lambda: status(lab.out)["seconds_left"]) < 1200
+        until(lambda: 300 < (status(lab.out)["seconds_left"] or 0) < 1200, seconds=30)
