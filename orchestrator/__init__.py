@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from episweep.authoring.reply import Reply, Usage
     from episweep.authoring.report import Chart, Line, Note, Results, Table
     from episweep.authoring.task import Case, Setup, Task, task
-    from episweep.errors import ConfigError, ContextOverflow, Refusal, Stopped, Unscorable
+    from episweep.authoring.tools import once
+    from episweep.errors import ConfigError, ContextOverflow, Refusal, Stopped, ToolError, TooManyTurns, Unscorable
     from episweep.results.tables import connect
     from episweep.runner import Summary
     from episweep.session import Played, Session, Trial, resume, run
@@ -39,10 +40,13 @@ __all__ = [
     "Summary",
     "Table",
     "Task",
+    "TooManyTurns",
+    "ToolError",
     "Trial",
     "Unscorable",
     "Usage",
     "connect",
+    "once",
     "read_cases",
     "resume",
     "run",
@@ -56,6 +60,7 @@ _HOMES = (
     "authoring.report",
     "authoring.episode",
     "authoring.task",
+    "authoring.tools",
     "results.tables",
     "sweep.cases",
     "session",

@@ -24,6 +24,14 @@ class SandboxFailed(BaseException):
     """The machine could not run a command. `except Exception` lets this pass, so that it never becomes a score."""
 
 
+class TooManyTurns(Unscorable):
+    """An agent still calls tools after its `max_tool_turns`. A task that counts this as a loss catches it."""
+
+
+class ToolError(Exception):
+    """A tool raises this to tell the model what went wrong. The episode goes on."""
+
+
 class Stopped(Exception):
     """A run ended early (budget, credit, key, disk, outage or a signal). The run can be resumed."""
 

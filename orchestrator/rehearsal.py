@@ -6,7 +6,7 @@ Outside its steps a task must be fit to replay at any time, so this is safe as l
 import asyncio
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -19,6 +19,7 @@ from episweep.authoring.episode import Case, Episode
 from episweep.authoring.reply import Message, Reply, Usage
 from episweep.episode_usage import EpisodeUsage, RoleUsage
 from episweep.providers.charges import LIMITS
+from episweep.providers.codecs.parts import schema_of
 from episweep.providers.endpoints import endpoint
 from episweep.providers.traits import will_think
 from episweep.storage import seeds
@@ -83,6 +84,24 @@ def _play_all(hosts: Sequence["_RehearsalHost"]) -> list[list[EpisodeUsage]]:
     return groups[:]
 
 
+def _placeholder(schema: Mapping[str, Any], texts: Iterator[str]) -> Any:
+    """A value that fits a schema without references. Its first text stands for the length of the whole reply."""
+    if "const" in schema or "enum" in schema:
+        return schema.get("enum", [schema.get("const")])[0]
+    if "anyOf" in schema:
+        return _placeholder(schema["anyOf"][0], texts)
+    match schema["type"]:
+        case "object":
+            return {name: _placeholder(inner, texts) for name, inner in schema["properties"].items()}
+        case "array":
+            return [_placeholder(schema["items"], texts) for _ in range(schema.get("minItems", 1))]
+        case "string":
+            return next(texts, "and")
+        case "boolean":
+            return False
+    return schema.get("minimum", 1)
+
+
 class _RehearsalHost:
     """This stands in for a worker."""
 
@@ -123,11 +142,17 @@ class _RehearsalHost:
             self.without_limit.add(model)
         sample, id = self._sample, self._spec.models[model].id
         thought = _THOUGHT * self._reply_tokens if model in self._thinkers else 0
+        calls: list[dict[str, Any]] = []
         if id.startswith(scripted.PREFIX):
             sent = {name: value for name, value in sampling.items() if value is not None}
-            text, latency = scripted.answer(self._task, id, messages, sent, str(self.calls_left)).text or "", 0.0
+            said = scripted.answer(self._task, id, messages, sent, str(self.calls_left))
+            text, calls, latency = said.text or "", said.tool_calls or [], 0.0
+        elif sampling.get("tools"):  # A placeholder would answer at once, where a model may go on for many turns.
+            raise _RehearsalOver
         else:
             text = "and " * min(self._reply_tokens, cap_of(sampling) or self._reply_tokens)
+            if schema := schema_of(sampling.get("response_format") or {}):
+                text = msgspec.json.encode(_placeholder(schema, iter([text]))).decode()
             if (cap := cap_of(sampling)) and defaults.isdisjoint(LIMITS):  # only a default gets room on top
                 thought = min(thought, cap - len(text) // 4)
             latency = latency_of(len(text) / 4 + thought)
@@ -140,7 +165,7 @@ class _RehearsalHost:
         # Calls that are asked together get to start before this one ends, and so count as one step in time.
         await asyncio.sleep(0)
         sample.depth, sample.seconds = max(sample.depth, depth), max(sample.seconds, ends)
-        return Reply(text, "stop", usage, [])
+        return Reply(text, "stop", usage, calls)
 
     def record(self, table: str, row: dict[str, Any]) -> None:
         """Nothing is kept."""

@@ -22,7 +22,7 @@ from episweep.sweep.schema import EXPERIMENTAL, Operation
 from support.lab import until
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ["README.md", "docs/configuration.md", "docs/tasks.md", "docs/python.md", "docs/tutorial.md"]
+PAGES = ["README.md", "docs/configuration.md", "docs/tasks.md", "docs/python.md", "docs/tools.md", "docs/tutorial.md"]
 SANDBOX_PAGE = pytest.param("docs/sandbox.md", marks=pytest.mark.sandbox)
 ENDPOINT_PAGE = pytest.param("docs/endpoint.md", marks=pytest.mark.slow)
 BLOCK = re.compile(r"([^\n]*)\n+```(\w+)\n(.*?)```", re.DOTALL)
@@ -126,3 +126,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", text_of(target), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_test_that_the_page_on_tools_shows_passes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    task, test = (code for _, language, code in BLOCK.findall(text_of("docs/tools.md")) if language == "python")
+    Path("returns.py").write_text(task, encoding="utf-8")
+    exec(test, names := {})
+    names["test_a_helpful_clerk_solves_the_case"](tmp_path)

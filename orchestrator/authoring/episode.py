@@ -4,11 +4,12 @@ import random
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar, overload
 
 from episweep.authoring.agent import Agent, Channel
 from episweep.authoring.endpoint.address import Address
+from episweep.authoring.toolbox import MAX_RESULT_CHARACTERS
 from episweep.sandbox.box import Sandbox
 
 T = TypeVar("T")
@@ -80,18 +81,24 @@ class Episode:
         role: str | None = None,
         defaults: Mapping[str, Any] | None = None,
         pinned: Mapping[str, Any] | None = None,
+        max_tool_turns: int | None = None,
+        max_tool_result: int = MAX_RESULT_CHARACTERS,
         **sampling: Any,
     ) -> Agent:
         """A new agent, played by the model of `role` (by default its name).
 
         `sampling` beats the configuration's, which beats `defaults`. A value of None is not sent.
         `pinned` holds defaults that only a null in the configuration beats. Defaults are fitted to the model.
+
+        `tools=[function, ...]` are run by `reply`, for at most `max_tool_turns` turns each time. A result is cut to
+        `max_tool_result` characters.
         """
         channel = self._host.channel(name, role or name)
         own = {**(defaults or {}), **(pinned or {})}
         configured = {k: v for k, v in channel.sampling.items() if v is None or k not in (pinned or ())}
         given = configured | sampling
-        return Agent(name, channel, system, own | given, frozenset(own.keys() - given.keys()))
+        tool_loop = partial(self._host.tool, name), max_tool_turns, max_tool_result
+        return Agent(name, channel, system, own | given, frozenset(own.keys() - given.keys()), *tool_loop)
 
     def endpoint(self, name: str, *, role: str | None = None) -> AbstractAsyncContextManager[Address]:
         """An OpenAI-compatible address on loopback, at which other code can call as the agent `name`."""

@@ -1,12 +1,11 @@
 """This module defines the `@task` decorator, and what a study can bring beside its episode function."""
 
-import dataclasses
 import inspect
 import random
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, TypedDict, TypeVar, Unpack, get_type_hints, overload
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, cast, get_type_hints, overload
 
 from episweep.authoring.episode import Case, Episode
 from episweep.authoring.reply import Message
@@ -18,8 +17,9 @@ __all__ = ["Baseline", "Case", "Setup", "Task", "task"]
 P = TypeVar("P")
 Metrics = Mapping[str, float | bool | str | None]
 Play = Callable[[P, Episode], Awaitable[Metrics]]
-# A scripted model: (messages, sampling, a generator fixed by the episode and the call) -> the reply's text.
-Baseline = Callable[[Sequence[Message], Mapping[str, Any], random.Random], str]
+# A scripted model: (messages, sampling, a generator fixed by the episode and the call) -> the reply's text,
+# a tool call, a list of those, or an assistant message.
+Baseline = Callable[[Sequence[Message], Mapping[str, Any], random.Random], str | Message | Sequence[Message]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,12 @@ class Setup(Generic[P]):
 @dataclass(frozen=True)
 class NoParams:
     """This serves as the parameters of a task whose first argument has no annotation."""
+
+
+def has_fields(kind: Any) -> bool:
+    """Whether this is a class that can hold parameters: a dataclass, a pydantic model or a msgspec struct."""
+    marks = "__dataclass_fields__", "__pydantic_fields__", "__struct_fields__"
+    return isinstance(kind, type) and any(hasattr(kind, mark) for mark in marks)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +78,12 @@ class Task(Generic[P]):
         declared = get_type_hints(self.play).get(first, type(None))
         if declared is type(None):
             return NoParams
-        if not (isinstance(declared, type) and dataclasses.is_dataclass(declared)):
-            raise ConfigError(f"Annotate `{first}` of task '{self.name}' with a dataclass that holds its parameters.")
-        return declared
+        if not has_fields(declared):
+            raise ConfigError(
+                f"Annotate `{first}` of task '{self.name}' with a dataclass that holds its parameters. "
+                "A pydantic model or a msgspec struct will do too."
+            )
+        return cast(type[Any], declared)
 
 
 class _Declarations(TypedDict, total=False):

@@ -1,6 +1,5 @@
 """This module has `episweep tasks`, `experiments` and `init`, which list what can be run and start a project."""
 
-import dataclasses
 import inspect
 import json
 import shlex
@@ -11,7 +10,7 @@ from typing import Any
 import click
 
 from episweep import catalog
-from episweep.authoring.task import Task
+from episweep.authoring.task import Task, has_fields
 from episweep.errors import ConfigError, unknown
 from episweep.reports.grid import grid, terminal_width
 from episweep.sweep import files, sources, typed
@@ -54,7 +53,7 @@ def _about(task: Task[Any]) -> str:
 def _parameters(kind: type[Any], defaults: Mapping[str, Any], parent: str) -> Iterator[tuple[str, str, str]]:
     for name, hint in typed.hints(kind).items():
         key, default = f"{parent}.{name}", defaults.get(name)
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        if has_fields(hint):
             inner = {each: getattr(default, each) for each in typed.hints(hint)} if default else typed.defaults(hint)
             yield from _parameters(hint, inner, key)
         else:

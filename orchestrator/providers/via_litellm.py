@@ -36,6 +36,7 @@ from episweep.providers.endpoints import GUARDED, api_url, check_sampling
 from episweep.providers.failures import UNSENDABLE, LimitWatch, failure, unsendable
 from episweep.providers.http_client import LARGEST_STREAM, HttpClient, NoResponse
 from episweep.providers.scrubber import SECRET_NAME, Scrubber, secrets_of
+from episweep.providers.traits import wire_format
 from episweep.providers.untrusted import mend
 from episweep.providers.wire import Answer, Endpoint, Limits
 
@@ -163,7 +164,7 @@ class LiteLLMTransport:
             msgspec.json.encode(sampling := mend(sampling))  # LiteLLM would report this failure as the provider's
             if self._breakpoints:
                 messages, receipt = self._breakpoints.mark(messages, thread)
-            messages = self._chat.messages(messages)
+            messages = list(map(_without_empty_text, self._chat.messages(messages)))
         except UNSENDABLE as error:
             return self._scrub(unsendable(error))
         if self._keys and len(str(messages)) >= caching.SHORTEST_KEYED:
@@ -190,8 +191,12 @@ class LiteLLMTransport:
                 sampling = {name: v for name, v in sampling.items() if name not in GUARDED or name.startswith("extra")}
             if self._endpoint.provider == "gemini":
                 sampling = _with_config_in_body(sampling)
+            settings, traits = self._settings, self._endpoint.traits
+            # At an address of the user's own, LiteLLM would send these tools to Chat Completions, which refuses them.
+            if sampling.get("tools") and traits.format != "responses" == wire_format(traits, sampling):
+                settings = settings | {"model": f"openai/responses/{self._endpoint.name}"}
             async with attempt.deadline:
-                response = await self._litellm.acompletion(messages=messages, **sampling, **self._settings)
+                response = await self._litellm.acompletion(messages=messages, **sampling, **settings)
             return _merged(attempt.answer, self._chat.interpret(200, mend(response.model_dump(warnings=False)), {}))
         except _OutcomeKnown:
             return attempt.answer or Answer("temporary", "LiteLLM could not read the reply.", 200, may_be_billed=True)
@@ -270,6 +275,11 @@ class LiteLLMTransport:
     async def close(self) -> None:
         for _, http in self._clients.values():
             await http.close()
+
+
+def _without_empty_text(message: Message) -> Message:
+    """Beside a tool call, LiteLLM would send an empty text as a part of its own, which Gemini refuses."""
+    return {**message, "content": None} if message.get("tool_calls") and message.get("content") == "" else message
 
 
 def _with_config_in_body(sampling: Mapping[str, Any]) -> Mapping[str, Any]:

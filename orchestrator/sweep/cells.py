@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from episweep.authoring.task import Setup, Task
+from episweep.authoring.task import Setup, Task, has_fields
 from episweep.errors import ConfigError
 from episweep.storage.ids import setup_from
 from episweep.storage.plan import Cell, Plan
@@ -257,7 +257,7 @@ def _unusual(values: dict[str, Any], usual: dict[str, Any], kind: Any) -> dict[s
     left = {}
     for name, value in values.items():
         inner = typed.hints(kind).get(name)
-        if hasattr(inner, "__dataclass_fields__") and isinstance(value, dict) and isinstance(usual.get(name), dict):
+        if has_fields(inner) and isinstance(value, dict) and isinstance(usual.get(name), dict):
             if changed := _unusual(value, usual[name], inner):
                 left[name] = changed
         elif name not in usual or repr(value) != repr(usual[name]):

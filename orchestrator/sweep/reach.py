@@ -29,7 +29,7 @@ from typing import Any
 
 import msgspec
 
-from episweep.authoring.task import Task
+from episweep.authoring.task import Task, has_fields
 from episweep.sweep import typed
 from episweep.sweep.imports import files_of, is_library, started_at
 
@@ -94,7 +94,7 @@ class _Hasher:
                 self.hashes[name] = self._hash(value, name, 0)
 
     def _add_parameters(self, kind: Any) -> None:
-        if dataclasses.is_dataclass(kind) and isinstance(kind, type) and kind not in self._parameters:
+        if has_fields(kind) and kind not in self._parameters:
             self._parameters.add(kind)
             self._pending.append((kind.__name__, kind))
             for inner in typed.hints(kind).values():

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
+from episweep.authoring.schemas import problems_in
+from episweep.authoring.task import has_fields
 from episweep.errors import ConfigError, unknown
 
 T = TypeVar("T")
@@ -50,14 +52,32 @@ def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def hints(kind: type[Any]) -> dict[str, Any]:
-    """The settable fields of a dataclass, with their types."""
+    """The settable fields of a class that `has_fields`, with their types."""
     if kind not in _hints:
-        found = typing.get_type_hints(kind)
-        _hints[kind] = {field.name: found[field.name] for field in dataclasses.fields(kind) if field.init}
+        if _is_pydantic(kind):
+            _hints[kind] = {name: field.annotation for name, field in kind.model_fields.items()}
+        elif issubclass(kind, msgspec.Struct):
+            _hints[kind] = {field.name: field.type for field in msgspec.structs.fields(kind)}
+        else:
+            found = typing.get_type_hints(kind)
+            _hints[kind] = {field.name: found[field.name] for field in dataclasses.fields(kind) if field.init}
     return _hints[kind]
 
 
+def _is_pydantic(kind: type[Any]) -> bool:
+    return hasattr(kind, "model_fields") and not dataclasses.is_dataclass(kind)
+
+
 def defaults(kind: type[Any]) -> dict[str, Any]:
+    if _is_pydantic(kind):
+        optional = {name: field for name, field in kind.model_fields.items() if not field.is_required()}
+        return {name: field.get_default(call_default_factory=True) for name, field in optional.items()}
+    if issubclass(kind, msgspec.Struct):
+        return {
+            field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+            for field in msgspec.structs.fields(kind)
+            if not field.required
+        }
     return {
         field.name: field.default if field.default_factory is MISSING else field.default_factory()
         for field in dataclasses.fields(kind)
@@ -77,12 +97,21 @@ def build(kind: type[T], values: Mapping[str, Any], key: str, base: Any = None, 
     if missing := [name for name in fields if name not in arguments]:
         raise ConfigError(f"{prefix}{missing[0]} has no default. Set it, as in {prefix}{missing[0]}=VALUE.")
     try:
-        return kind(**arguments)
+        return _pydantic_model(kind, arguments) if _is_pydantic(kind) else kind(**arguments)
     except ConfigError:
         raise
     except Exception as error:
         cause = str(error).rstrip(".") if isinstance(error, ValueError) else repr(error)
         raise ConfigError(f"Bad settings{key and f' under {key}'}: {cause}.") from error
+
+
+def _pydantic_model(kind: Any, arguments: dict[str, Any]) -> Any:
+    from pydantic import ValidationError
+
+    try:
+        return kind.model_validate(arguments, by_name=True, by_alias=False)
+    except ValidationError as error:
+        raise ValueError(problems_in(error)) from error
 
 
 def convert(value: Any, hint: Any, key: str, base: Any = None, whole: bool = False) -> Any:
@@ -113,11 +142,14 @@ def _convert(value: Any, hint: Any, key: str, base: Any, whole: bool) -> Any:
     origin, arguments = get_origin(hint) or hint, get_args(hint)
     if hint is Any or hint is object:
         return plain(value)
+    if origin is Annotated:  # a pydantic model checks its own bounds, and msgspec those that it knows
+        converted = _convert(value, arguments[0], key, base, whole)
+        return converted if converted is MISSING or _is_within(converted, hint) else MISSING
     if origin is Literal:
         return next((each for each in arguments if each == value and type(each) is type(value)), MISSING)
     if not isinstance(origin, type):
         return convert(value, getattr(hint, "__supertype__", None) or getattr(hint, "__value__", Any), key)
-    if dataclasses.is_dataclass(origin):
+    if has_fields(origin):
         if isinstance(value, Mapping):
             return build(origin, value, key, base, whole)
         return value if isinstance(value, origin) else MISSING
@@ -147,6 +179,14 @@ def _convert(value: Any, hint: Any, key: str, base: Any, whole: bool) -> Any:
     with suppress(msgspec.ValidationError, TypeError):
         return msgspec.convert(int(value) if origin is int and type(value) is float and value % 1 == 0 else value, hint)
     return MISSING
+
+
+def _is_within(value: Any, hint: Any) -> bool:
+    with suppress(msgspec.ValidationError):
+        if any(isinstance(each, msgspec.Meta) for each in get_args(hint)):
+            msgspec.convert(value, hint)
+        return True
+    return False
 
 
 def _number(text: str) -> Any:
@@ -182,14 +222,14 @@ def describe(hint: Any) -> str:
         return f"one of {', '.join(map(str, get_args(hint)))}"
     if isinstance(hint, enum.EnumType):
         return f"one of {', '.join(str(getattr(each, 'value', each)) for each in list[Any](hint))}"
-    if dataclasses.is_dataclass(hint):
-        return f"a mapping with the keys {', '.join(field.name for field in dataclasses.fields(hint))}"
+    if has_fields(hint):
+        return f"a mapping with the keys {', '.join(hints(hint))}"
     return _NAMES.get(hint, str(hint))
 
 
 def dump(value: Any, key: str, path: Callable[[Path, str], Any] = lambda path, _: str(path)) -> Any:
     """The value as JSON can hold it. `path` says what stands for a path."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, OverrideValue):
+    if has_fields(type(value)) and not isinstance(value, OverrideValue):
         value = {name: getattr(value, name) for name in hints(type(value))}
     if isinstance(value, Mapping):
         return {str(dump(name, key)): dump(inner, f"{key}.{name}", path) for name, inner in value.items()}

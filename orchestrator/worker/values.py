@@ -48,6 +48,8 @@ def plain(value: Any, depth: int = 0) -> Any:
         return plain(float(value))  # type: ignore[arg-type]
     if dataclasses.is_dataclass(value):
         return plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, depth + 1)
+    if hasattr(value, "model_dump"):
+        return plain(value.model_dump(mode="json"), depth + 1)
     return plain(msgspec.to_builtins(value), depth + 1)
 
 

@@ -71,7 +71,8 @@ class Settings:
     key: str | None = None  # the key to require; a wrong one is echoed in the error
     # "distinct": every reply differs and starts with "#<serial>". "deterministic": fixed by the model and prompt.
     # A mapping: each model's replies, turn by turn. A function of the request's body, where "model" is set in every
-    # format. A reply is a text, `ToolCalls`, `Spoiled`, `Canned`, or None for the usual.
+    # format. A reply is a text, `ToolCalls`, `Spoiled`, `Canned`, or None for the usual. `server_agent.obliging` calls
+    # tools and fits schemas.
     replies: str | dict[str, list[str]] | Callable = "distinct"
     words: int = 12
     output_tokens: int = 20  # a lower `max_tokens` cuts a reply to that, with finish reason `length`

@@ -130,6 +130,9 @@ def check(request, style):
             _check_schema(_only(function, _FUNCTION, where).get("parameters"), f"{where}.parameters")
     choice = _only(body.get("toolConfig") or {}, "functionCallingConfig retrievalConfig", "tool_config")
     _only(choice.get("functionCallingConfig") or {}, "mode allowedFunctionNames", "tool_config.function_calling_config")
+    declares = any("functionDeclarations" in camel(tool) for tool in _many(body.get("tools")))
+    if declares and _config(body).get("responseMimeType") == "application/json" and (0, 0) < model.generation < (3, 0):
+        raise Refused("Function calling with a response mime type: 'application/json' is unsupported")
     if not (contents := _many(body.get("contents"))):
         raise Refused("* GenerateContentRequest.contents: contents is not specified\n")
     if "systemInstruction" in body and model.lacks("system_messages"):

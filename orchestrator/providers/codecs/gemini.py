@@ -60,6 +60,9 @@ class GeminiCodec(Codec):
         body: Json = {"systemInstruction": {"parts": system}} if system else {}
         for name, value in sampling.items():
             body = merged(body, self._parameter(name, value))
+        if sampling.get("tool_choice") == "none" and "response_format" in sampling:
+            # Gemini 2 refuses functions beside a JSON answer, and this choice means the same as having none.
+            body = {name: value for name, value in body.items() if name not in ("tools", "toolConfig")}
         return body | {"contents": contents}
 
     def _parameter(self, name: str, value: Any) -> Json:
