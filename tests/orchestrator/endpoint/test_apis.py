@@ -78,19 +78,19 @@ def test_a_tool_loop_keeps_its_signed_reasoning_and_its_ids_through_a_resume(lab
         return {"said": await loop(client, *options)}
 
     models = THINKERS.rpartition(",")[0] if batch else THINKERS
-    count = len(models.split(","))
+    count, mended = len(models.split(",")), lab.folder / "mended"
 
     @episweep.task
     async def twice(params, episode):
         await through_endpoint(use).play(params, episode)
-        if not (lab.folder / "mended").exists():
+        if not mended.exists():
             raise OSError("not yet")
         return await through_endpoint(use).play(params, episode)
 
     with Server(replies=look_twice) as server:
         broken = play(lab, server, twice, f"api.batch={batch}", model=models)
         assert broken == [("exception", "OSError: not yet")] * count
-        (lab.folder / "mended").touch()
+        mended.touch()
         lab.resume(task=twice)
     assert (failures(lab), server.refusals(), server.ledger()["billed"]) == ([], [], 6 * count)
     assert lab.sql("SELECT DISTINCT metrics.said FROM episodes") == [("Two cats.",)]

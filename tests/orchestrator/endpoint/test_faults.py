@@ -113,7 +113,7 @@ def test_openais_client_does_not_time_out_while_its_call_waits(lab):
 
 @pytest.mark.parametrize("pause", [0, 0.4], ids=["while-it-waits", "after-it-ended"])
 def test_a_retry_takes_over_the_call_that_timed_out_and_replays(lab, pause):
-    tries = []
+    tries, mended = [], lab.folder / "mended"
 
     @episweep.task
     async def impatient(params, episode):
@@ -125,14 +125,14 @@ def test_a_retry_takes_over_the_call_that_timed_out_and_replays(lab, pause):
                         said = await response.text()
                     break
                 await asyncio.sleep(pause)
-        if not (lab.folder / "mended").exists():
+        if not mended.exists():
             raise OSError(said)
         return {"said": said}
 
     with Server(latency=0.3) as server:
         [(_, error)] = play(lab, server, impatient)
         assert len(tries) > 1
-        (lab.folder / "mended").touch()
+        mended.touch()
         assert lab.resume().scored == 1
     assert server.ledger()["billed"] == 1 and f"OSError: {lab.one('SELECT metrics.said FROM episodes')}" == error
 
@@ -148,13 +148,16 @@ def test_a_marked_retry_gets_the_reply_that_was_sent_as_its_client_hung_up(lab):
 
 
 def test_a_client_that_gives_up_on_a_call_gets_no_score(lab):
+    arrived = []
+
     async def use(client):
         waiting = asyncio.create_task(say(client))
-        await asyncio.to_thread(server.wait_for, "billed", 1)
+        while not arrived:
+            await asyncio.sleep(0.001)
         waiting.cancel()
         return {"won": 0}
 
-    with Server(latency=0.3) as server:
+    with Server(latency=0.5, replies=arrived.append) as server:
         [(_, error)] = play(lab, server, through_endpoint(use))
     assert "did not wait for its reply" in error
 
@@ -252,16 +255,18 @@ def test_a_blocking_client_in_a_step_or_on_the_loop_fails_with_the_remedy(lab, m
 
 
 def test_a_call_from_a_step_of_another_asyncio_task_is_never_scored_differently_in_a_resume(lab):
+    mended = lab.folder / "mended"
+
     @episweep.task
     async def hidden(params, episode):
         async with episode.endpoint("clerk") as api:
             await asyncio.gather(episode.step("call", lambda: blocking_call(api)))
-        if not (lab.folder / "mended").exists():
+        if not mended.exists():
             raise OSError("not yet")
 
     with Server() as server:
         assert len(play(lab, server, hidden)) == 1
-        (lab.folder / "mended").touch()
+        mended.touch()
         assert lab.resume().scored == 0
     assert len(failures(lab)) == server.ledger()["billed"] == 1
 
