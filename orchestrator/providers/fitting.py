@@ -105,6 +105,7 @@ class Fitter:
             return Adjustment(before.without, (asked.max_tokens or 0) // 2, is_for_all=not is_overflow)
         sampling = msgspec.json.decode(asked.sampling)
         sent = (name for name in asked.defaults if name in sampling and _OPTIONAL.fullmatch(name))
+        error = error.replace("reasoning.effort", "reasoning_effort")  # as the Responses API spells it
         named = {name for name in sent if not is_overflow and re.search(rf"\b{name}\b", error, re.IGNORECASE)}
         return Adjustment(before.without | named, before.ceiling, before.is_for_all) if named else None
 

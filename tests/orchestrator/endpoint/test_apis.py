@@ -67,7 +67,7 @@ async def responses_loop(client, streams, chains=False):
         pytest.param(chat_loop, [False], False, marks=pytest.mark.slow),
         (chat_loop, [True], False),
         pytest.param(responses_loop, [False], False, marks=pytest.mark.slow),
-        (responses_loop, [True], False),
+        pytest.param(responses_loop, [True], False, marks=pytest.mark.slow),
         (responses_loop, [False, True], False),
         pytest.param(responses_loop, [False], True, marks=pytest.mark.slow),
     ],
@@ -152,6 +152,15 @@ def test_the_sweeps_model_and_sampling_beat_the_clients_which_is_fitted(lab):
     sent = {name: value for name, value in server.requests()[-1].body.items() if name != "messages"}
     assert sent == {"model": "m", "max_tokens": 500, "temperature": 0.1}
     assert lab.one("SELECT metrics.listed FROM episodes") == "anthropic/m"
+
+
+def test_a_reasoning_effort_that_suits_only_the_clients_own_model_is_left_out(lab):
+    async def use(client):
+        await client.responses.create(input="Hi.", reasoning={"effort": "none"}, tools=[{"type": "function", **LOOK}])
+
+    with Server() as server:
+        assert play(lab, server, through_endpoint(use), model="openai/gpt-6.1-sol") == []
+    assert server.ledger()["billed"] == 1 and "reasoning" not in server.requests()[-1].body
 
 
 def test_identical_requests_are_distinct_samples_with_distinct_ids(lab):
