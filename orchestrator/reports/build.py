@@ -14,6 +14,7 @@ from episweep.errors import ConfigError, unknown
 from episweep.reports import cells as by_cell
 from episweep.reports import versions
 from episweep.reports.costs import CostSummary, Totals, failures_table, model_names
+from episweep.reports.pass_rates import pass_table
 from episweep.reports.schema import numeric_metrics
 from episweep.reports.values import column_names
 from episweep.results.status import stored_warnings
@@ -110,7 +111,9 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
     listed = [cell for cell in cells if every_cell or cell["task"] not in covered or cell["cell_id"] in old]
     added: list[Table | Chart] = []
     if listed:
-        added.append(by_cell.metrics_table(by_cell.metric_rows(results, listed, numeric_metrics(results))))
+        metrics = numeric_metrics(results)
+        added.append(by_cell.metrics_table(by_cell.metric_rows(results, listed, metrics)))
+        added.append(pass_table(results, listed, metrics))
     added += [by_cell.score_cost_chart(results, cells), by_cell.cells_table(listed)]
     if covered:
         added.append(by_cell.counts_table(cells))
