@@ -3,7 +3,8 @@
     python benchmarks/server.py [--latency SECONDS]
 
 It prints its address, and ends when its standard input closes. It answers Chat Completions, Responses, Anthropic's
-Messages and Gemini with 60 fresh words, and `GET /ledger` with its totals. A token is four bytes.
+Messages and Gemini with 60 fresh words, and `GET /ledger` with its totals. A token is four bytes. A Chat Completions
+request that asks it to "Read N pages" gets a call of the tool `read`, until it holds N results.
 """
 
 import argparse
@@ -29,6 +30,12 @@ _OPENAI = (
     b'"message":{"role":"assistant","content":"%(text)b"},"finish_reason":"stop"}],'
     b'"usage":{"prompt_tokens":%(input)d,"completion_tokens":%(output)d,"total_tokens":%(total)d}}'
 )
+_TOOL_CALL = _OPENAI.replace(
+    b'"%(text)b"},"finish_reason":"stop"',
+    b'null,"tool_calls":[{"id":"call_%(serial)d","type":"function",'
+    b'"function":{"name":"read","arguments":"{\\"number\\":%(serial)d}"}}]},"finish_reason":"tool_calls"',
+)
+_PAGES_WANTED = re.compile(rb"Read (\d+) pages")
 _ANTHROPIC = (
     b'{"id":"msg_%(serial)d","type":"message","role":"assistant","model":"m-0001",'
     b'"content":[{"type":"text","text":"%(text)b"}],"stop_reason":"end_turn","stop_sequence":null,'
@@ -83,6 +90,8 @@ class Connection(asyncio.Protocol):
         self._unread = b""
         if head.startswith(b"GET /ledger"):
             self._write(json.dumps(asdict(self._ledger)).encode())
+        elif (wanted := _PAGES_WANTED.search(body, 0, 300)) and body.count(b'"tool_call_id"') < int(wanted[1]):
+            self._serve(_TOOL_CALL, len(body))
         else:
             self._serve(_SHAPES.get(_ROUTE.match(head)[1], _OPENAI), len(body))
 

@@ -1,7 +1,8 @@
-"""CPU per call and time to the first call, for Episweep and its peers, on one dialogue and one kind of server.
+"""CPU per call and time to the first call, for Episweep and its peers, on a dialogue and on a tool loop.
 
     make bench
     python benchmarks/speed.py --only episweep bare --repeats 5
+    python benchmarks/speed.py --only tools tools-inspect
 
 Every process that a runner starts is counted. Start-up lasts until the runner has read a reply and called again, so
 it covers imports that wait for a first call. With it set aside, slow runners lose nothing by playing fewer episodes.
@@ -18,7 +19,19 @@ from statistics import median
 import harness
 from harness import DIALOGUE, EPISWEEP, HERE, Figure
 
-TURNS, CONCURRENCY = 20, 200
+
+@dataclass(frozen=True)
+class Workload:
+    """An episode of `turns` makes `calls` calls. It plays one episode for every `divisor` that are asked for."""
+
+    turns: int
+    calls: int
+    concurrency: int
+    divisor: int
+
+
+TALK = Workload(turns=20, calls=20, concurrency=200, divisor=1)
+TOOL_LOOP = Workload(turns=60, calls=61, concurrency=20, divisor=10)
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,7 @@ class Runner:
     script: str | None = None
     overrides: tuple[str, ...] = ()
     is_slow: bool = False
+    workload: Workload = TALK
 
 
 RUNNERS = {
@@ -45,6 +59,10 @@ RUNNERS = {
     ),
     "litellm": Runner("LiteLLM script", "with_litellm.py", is_slow=True),
     "inspect": Runner("Inspect AI", "with_inspect.py", is_slow=True),
+    "tools": Runner(
+        "Episweep, tool loop", overrides=(f"task='{HERE}/dialogue/tools_with_episweep.py'",), workload=TOOL_LOOP
+    ),
+    "tools-inspect": Runner("Inspect AI, tool loop", "tools_with_inspect.py", is_slow=True, workload=TOOL_LOOP),
 }
 
 
@@ -77,29 +95,31 @@ TARGETS = [
     ("CPU per call, start-up aside", "ms", "anthropic", "episweep", ("at most", 1.5)),
     ("CPU per call, start-up aside", "ms", "gemini", "episweep", ("at most", 1.5)),
     ("CPU per call, start-up aside", "ms", "route", "litellm", ("at most", 1.15)),
+    ("CPU per call, start-up aside", "ms", "tools-inspect", "tools", ("at least", 15)),
     ("Start to first call", "first_call", "episweep", "inspect", ("at most", 1 / 3)),
 ]
 
 
 def play(runner: Runner, episodes: int, peers: Path) -> Result:
-    start_up = []
+    start_up, workload = [], runner.workload
+    episodes, turns, concurrency = max(1, episodes // workload.divisor), workload.turns, workload.concurrency
 
     def note_start_up(cpu: float) -> None:
-        if not start_up and (calls := server.ledger().calls) > min(episodes, CONCURRENCY):
+        if not start_up and (calls := server.ledger().calls) > min(episodes, concurrency):
             start_up.extend([cpu, calls])
 
     with harness.scratch() as folder, harness.fast_server() as server:
         if runner.script:
-            command = [peers, HERE / "dialogue" / runner.script, server.root, episodes, TURNS, CONCURRENCY]
+            command = [peers, HERE / "dialogue" / runner.script, server.root, episodes, turns, concurrency]
         else:
-            sweep = [f"task.turns={TURNS}", f"seed=range({episodes})", f"concurrency={CONCURRENCY}", "out=run"]
+            sweep = [f"task.turns={turns}", f"seed=range({episodes})", f"concurrency={concurrency}", "out=run"]
             command = [*EPISWEEP, "run", *DIALOGUE, *sweep, *server.overrides(), *runner.overrides]
         # Inspect writes traces to the user's data folder, and Ray would join a cluster that the shell names.
         environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         usage = harness.measure(command, note_start_up, cwd=folder, env=environment | {"XDG_DATA_HOME": str(folder)})
         ledger = server.ledger()
-    if ledger.calls != episodes * TURNS:
-        sys.exit(f"{runner.label} made {ledger.calls:,} calls instead of {episodes * TURNS:,}.")
+    if ledger.calls != episodes * workload.calls:
+        sys.exit(f"{runner.label} made {ledger.calls:,} calls instead of {episodes * workload.calls:,}.")
     request_kb, first_call = ledger.request_bytes / ledger.calls / 1000, ledger.first_at - usage.started_at
     return Result(
         ledger.calls, request_kb, usage.seconds, usage.cpu, first_call, usage.peak_mb, *start_up or (0, ledger.calls)
@@ -160,7 +180,9 @@ def print_versions(python: Path | str, title: str, *packages: str) -> None:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--episodes", type=int, default=2000, help=f"of {TURNS} calls (default: 2000)")
+    parser.add_argument(
+        "--episodes", type=int, default=2000, help="of the dialogue; tool loops are a tenth (default: 2000)"
+    )
     parser.add_argument("--slow-episodes", type=int, help="for Inspect and LiteLLM (default: a tenth)")
     parser.add_argument("--only", nargs="+", choices=RUNNERS, default=list(RUNNERS))
     parser.add_argument("--repeats", type=int, default=1, help="print the median of this many rounds")
@@ -171,7 +193,9 @@ def main() -> None:
     if any(RUNNERS[name].script for name in given.only):
         if not peers.exists():
             parser.error(f"{peers} does not exist. `make bench` makes it.")
-        print_versions(peers, "Peers", "aiohttp", "litellm", *["inspect-ai"] * ("inspect" in given.only))
+        print_versions(
+            peers, "Peers", "aiohttp", "litellm", *["inspect-ai"] * any("inspect" in name for name in given.only)
+        )
     harness.print_machine()
     print_results(compare(given.only, given.episodes, slow_episodes, given.repeats, peers))
 

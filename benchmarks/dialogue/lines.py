@@ -1,19 +1,44 @@
-"""The dialogue that every runner plays: a host and a guest, each with its own history, answer each other in turn."""
+"""What every runner plays.
+
+In the dialogue, a host and a guest, each with its own history, answer each other in turn. In the tool loop, one agent
+reads pages of 4 KB.
+"""
 
 import argparse
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import cache
 
 SYSTEMS = {
     "host": "You are the host of a radio programme. Keep the conversation going, in about sixty words a turn.",
     "guest": "You are the guest on a radio programme. Answer the host, in about sixty words a turn.",
 }
-MAX_TOKENS = 200
+READER = "You answer questions about an archive. Read its pages with your tool."
+MAX_TOKENS, PAGE_CHARACTERS = 200, 4096
 Ask = Callable[[list[dict[str, str]]], Awaitable[str]]
 
 
 def opening(seed: int, topic: int = 0) -> str:
     return f"Open programme {seed}, on topic {topic}."
+
+
+def request(seed: int, turns: int) -> str:
+    """The server finds the number of turns in these words."""
+    return f"Read {turns} pages of archive {seed}, and sum them up."
+
+
+def page(number: int) -> str:
+    """A stretch of Python's reference manual. Its heading makes it unlike any other page."""
+    archive = _archive()
+    start = number * 7919 % (len(archive) - PAGE_CHARACTERS)
+    return f"Page {number}\n{archive[start : start + PAGE_CHARACTERS]}"[:PAGE_CHARACTERS]
+
+
+@cache
+def _archive() -> str:
+    from pydoc_data.topics import topics
+
+    return " ".join(topics.values()).encode("ascii", "ignore").decode()
 
 
 def arguments() -> argparse.Namespace:

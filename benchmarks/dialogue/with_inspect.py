@@ -5,6 +5,7 @@ So unlike Episweep it keeps no transcripts here. Its logs go to the working fold
 
 import os
 import sys
+from argparse import Namespace
 
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
@@ -42,10 +43,9 @@ def dialogue(turns: int) -> Solver:
     return solve
 
 
-def main() -> None:
-    size = arguments()
+def evaluate(task: Task, size: Namespace) -> None:
     [log] = eval(
-        Task([Sample(opening(seed)) for seed in range(size.episodes)], solver=dialogue(size.turns)),
+        task,
         model=get_model("openai-api/bench/m", base_url=f"{size.root}/v1", api_key="none"),
         max_tokens=MAX_TOKENS,
         max_connections=size.concurrency,
@@ -58,4 +58,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    size = arguments()
+    evaluate(Task([Sample(opening(seed)) for seed in range(size.episodes)], solver=dialogue(size.turns)), size)
