@@ -78,7 +78,7 @@ def _tallies(
             ) WHERE value IS NOT NULL GROUP BY cell_id, metric, case_id
         ) GROUP BY ALL
     """)
-    tallies = defaultdict(list)
+    tallies: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
     for row in rows:
         tallies[row["cell_id"], row["metric"]] += [(row["scored"], row["passed"])] * row["cases"]
     return tallies, {(row["cell_id"], row["metric"]) for row in rows if not row["is_rate"]}
