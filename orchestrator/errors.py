@@ -21,7 +21,7 @@ class Unscorable(Exception):
 
 
 class SandboxFailed(BaseException):
-    """The machine could not run a command. `except Exception` lets this pass, so that it never becomes a score."""
+    """A sandbox cannot be used, by no fault of the model's. `except Exception` lets this pass, so it is no score."""
 
 
 class TooManyTurns(Unscorable):

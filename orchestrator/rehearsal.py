@@ -170,6 +170,9 @@ class _RehearsalHost:
     def record(self, table: str, row: dict[str, Any]) -> None:
         """Nothing is kept."""
 
+    def is_in_step(self) -> bool:
+        return False
+
     async def step(self, *_: Any, **__: Any) -> NoReturn:
         raise _RehearsalOver
 

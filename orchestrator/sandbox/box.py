@@ -26,6 +26,7 @@ Outcome = dict[str, Any]
 class Recorder(Protocol):
     """The part of an episode's host that a sandbox needs."""
 
+    def is_in_step(self) -> bool: ...
     async def step(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kind: str = "step") -> Any: ...
 
 
@@ -63,12 +64,12 @@ class Sandbox:
         self._version = self._origin
         self._recorded = 0
         self._turns: dict[asyncio.Future[None], asyncio.Task[Any] | None] = {}
-        self._is_open = False
+        self._is_open = self._opened_in_step = False
         self._failure: SandboxFailed | None = None
 
     async def __aenter__(self) -> "Sandbox":
         await self._host.step("sandbox.open", bubblewrap.check, (), kind="sandbox")
-        self._is_open = True
+        self._is_open, self._opened_in_step = True, self._host.is_in_step()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -133,6 +134,12 @@ class Sandbox:
         """
         if not self._is_open:
             raise RuntimeError("The sandbox is closed. Use it inside its `async with` block.")
+        if self._host.is_in_step() and not self._opened_in_step:
+            self._failure = SandboxFailed(
+                f"box.{name} was called inside episode.step or episweep.once. A replay skips those, and would lose the "
+                "sandbox's files. Call it directly: the sandbox records its own work."
+            )
+            raise self._failure
         earlier = list(self._turns)
 
         async def perform(*_: str) -> Outcome:

@@ -27,8 +27,10 @@ def programmer(body):
     return f"Done: {messages[-1]['content']}"
 
 
-@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow])])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.ray)])
 def test_a_coding_agent_keeps_its_scores_through_kills(lab, engine):
+    lab.forks = engine == "local"
     check_interruptions(lab, TASK, replies=programmer, engine=engine, kills=2, in_flight=2)
     assert lab.sql("SELECT case_id, metrics.solved, metrics.commands FROM episodes ORDER BY ALL") == [
         ("chunks", 0, 3),

@@ -12,6 +12,9 @@ from episweep import Episode
 class Unrecorded:
     """A host that runs every step."""
 
+    def is_in_step(self):
+        return False
+
     async def step(self, name, function, args, kind="step"):
         return await function(*args)
 

@@ -120,3 +120,64 @@ def test_a_killed_driver_leaves_no_process_and_no_file(lab):
     os.kill(driver.pid, signal.SIGKILL)
     until(lambda: not sleeper.processes(), 10)
     assert list(temporary.iterdir()) == []
+
+
+def test_a_replay_keeps_the_order_and_the_cancellations_that_the_clock_decided(lab):
+    log, _ = resumed(
+        lab,
+        """
+async def script(box):
+    async def busy():
+        await box.run(f"sleep 0.5; echo first $({NOISE}) >> log")
+        await box.run(f"echo last $({NOISE}) >> log")
+
+    async def impatient():
+        try:  # It is cancelled while it waits for the first command, which takes no time in a replay.
+            await asyncio.wait_for(box.run("echo never >> log"), 0.1)
+        except TimeoutError:
+            await box.run(f"echo second $({NOISE}) >> log")
+
+    await asyncio.gather(busy(), impatient())
+""",
+    )
+    assert log[::2] == ["first", "second", "last"]
+
+
+def test_an_agent_that_runs_out_of_time_in_a_command_replays_to_the_same_files(lab):
+    own = lab.task("""
+        def model(messages, sampling, rng):
+            command = "head -c 6 /dev/urandom | base64 >> log" + "; sleep 20" * (len(messages) > 1)
+            return {"name": "run", "arguments": {"command": command}}
+
+        @task(baselines={"model": model})
+        async def timed(params, episode):
+            async with episode.sandbox() as box:
+                coder = episode.agent("a", tools=[box.run])
+                work = asyncio.create_task(coder.reply("Go."))
+                while len(coder.history) < 3:
+                    await asyncio.sleep(0.2)
+                await asyncio.gather(asyncio.wait_for(work, 0.3), return_exceptions=True)
+                return {"log": (await box.run("cat log")).stdout}
+    """)
+    assert lab.run(own, "model=scripted/model").scored == 1
+    log = lab.one("SELECT metrics.log FROM episodes")
+    assert "Rescored 1 episodes. 0 no longer" in lab.command("rescore", lab.out).errors()
+    assert len(log.split()) == 1 and lab.one("SELECT metrics.log FROM episodes") == log
+
+
+def test_a_sandbox_refuses_a_call_from_a_step_that_a_replay_would_skip(lab):
+    own = lab.task("""
+        async def whole(episode):
+            async with episode.sandbox() as box:
+                return (await box.run("true")).exit_code
+
+        @task
+        async def nested(params, episode):
+            if episode.seed:
+                return {"code": await episode.step("whole", whole, episode)}
+            async with episode.sandbox() as box:
+                await episode.step("edit", box.run, "touch made")
+    """)
+    lab.run(own, ECHO, "seed=0,1")
+    [(_, error), whole] = lab.sql("SELECT metrics.code, error FROM episodes ORDER BY seed")
+    assert "box.run was called inside episode.step" in error and whole == (0, None)
