@@ -30,7 +30,7 @@ _MOST_ARGUMENT_CHARACTERS = 2000
 _encode = msgspec.json.encode
 # A step's argument that is no data, such as a model, counts by its type.
 _encode_arguments = msgspec.json.Encoder(enc_hook=lambda value: type(value).__name__, order="deterministic").encode
-_needs_the_loop: dict[CodeType | None, bool] = {}
+_needs_the_loop: dict[tuple[CodeType | None, str], bool] = {}
 
 
 class SteppingEpisode(Protocol):
@@ -277,7 +277,9 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 
 def _holds_sqlite(function: Callable[..., Any]) -> bool:
-    code = getattr(function.func if isinstance(function, partial) else function, "__code__", None)
-    if code not in _needs_the_loop or code is None:
-        _needs_the_loop[code] = state.holds_sqlite(function)
-    return _needs_the_loop[code]
+    """The answer is kept, by code and name: tools under one decorator share their code."""
+    inner = function.func if isinstance(function, partial) else function
+    key = getattr(inner, "__code__", None), getattr(inner, "__qualname__", type(inner).__qualname__)
+    if key not in _needs_the_loop:
+        _needs_the_loop[key] = state.holds_sqlite(function)
+    return _needs_the_loop[key]

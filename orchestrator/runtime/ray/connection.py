@@ -6,6 +6,7 @@ import os
 import platform
 import secrets
 import shutil
+import signal
 import site
 import sys
 import tempfile
@@ -78,7 +79,7 @@ class Connection:
         token.write_text(_TOKEN)
         self.home = os.environ.get("HOME")
         moved = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
-        with _environment(_QUIET | _LOOPBACK | _PROMPT | moved):
+        with _environment(_QUIET | _LOOPBACK | _PROMPT | moved), _deaf_to_hangup():
             import ray
 
             engine, cores = self._engine, os.cpu_count() or 1
@@ -111,6 +112,16 @@ class Connection:
                 process.kill()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+@contextmanager
+def _deaf_to_hangup() -> Iterator[None]:
+    """A terminal that closes signals the whole group. Ray's processes inherit this mask, and so outlive it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def require_ray() -> None:

@@ -24,6 +24,35 @@ def none_left(processes):
     return not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
+def test_on_ray_a_second_sweep_adds_a_model_and_a_divergence_is_explained(lab):
+    own = lab.task("""
+        import random
+
+        @task
+        async def drawn(params, episode):
+            agent, dice = episode.agent("a"), await episode.step("roll", random.random)
+            await asyncio.gather(agent.reply(f"{dice} {random.random()} {set('abcdefgh')}"), asyncio.sleep(0.01))
+            if (mark := Path(__file__).with_name(f"seen-{episode.seed}")).exists() and episode.seed == 9:
+                return {}
+            await agent.reply("Again")
+            mark.touch()
+            assert episode.seed != 9
+    """)
+    with Server() as server:
+        script = f"""if True:
+            import episweep
+            with episweep.Session({own!r}, "engine=ray", *{server.overrides()}, out={str(lab.out)!r}) as session:
+                session.sweep(model="scripted/echo", seed=0)
+                session.sweep(model="anthropic/m", seed=0)
+                for attempt in range(2):
+                    session.sweep(model="scripted/echo", seed=9)
+        """
+        subprocess.run([sys.executable, "-c", script], check=True, cwd=lab.folder)
+    first, second, (error,) = lab.sql("SELECT error FROM episodes ORDER BY seed")
+    assert first == second == (None,) and "('a') is no longer made: the episode ends first." in error
+    assert "Rescored 2 " in lab.command("rescore", lab.out).errors()
+
+
 @pytest.mark.slow
 def test_ray_gives_the_same_transcripts_and_bill_as_one_process(lab):
     with Server(replies="deterministic", latency=0.01) as server:
@@ -56,18 +85,18 @@ def test_an_episode_that_kills_its_worker_fails_and_the_others_finish(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("interrupts", [1, 2])
-def test_no_process_outlives_the_driver_and_the_run_resumes_on_the_other_engine(lab, interrupts):
+@pytest.mark.parametrize(("number", "interrupts"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (signal.SIGHUP, 1)])
+def test_no_process_outlives_the_driver_and_the_run_resumes_on_the_other_engine(lab, number, interrupts):
     with Server(latency=1) as server:
         settings = [lab.talk, "model=openai/m", "seed=range(50)", "concurrency=10", "engine=ray", *server.overrides()]
         driver = lab.start("run", *settings, f"out={lab.out}")
         server.wait_for("billed", 20, timeout=200)
         children = psutil.Process(driver.pid).children(recursive=True)
         for _ in range(interrupts):
-            # A terminal sends Ctrl-C to the whole group.
-            os.killpg(driver.pid, signal.SIGINT)
+            # A terminal sends Ctrl-C, and the news that it has closed, to the whole group.
+            os.killpg(driver.pid, number)
             until(lambda: "Stopping" in driver.errors())
-        assert driver.wait(90) == 130
+        assert driver.wait(90) == 128 + number
         assert children and until(lambda: none_left(children), seconds=10)
         server.configure(latency=0)
         assert lab.resume("engine=local").scored == 50
