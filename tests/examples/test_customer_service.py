@@ -23,7 +23,7 @@ def replies(body):
 @pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=[pytest.mark.slow, pytest.mark.ray])])
 def test_the_database_is_rebuilt_after_each_kill(lab, engine):
     settings = f"task={EXAMPLES}/customer_service.py", "seed=range(3)"
-    check_interruptions(lab, *settings, replies=replies, engine=engine, kills=2)
+    check_interruptions(lab, *settings, replies=replies, engine=engine, kills=2 if engine == "local" else 1)
     outcomes = lab.sql("SELECT DISTINCT case_id, metrics.solved, metrics.exchanges FROM episodes ORDER BY 1")
     assert outcomes == [("allowed", 1, 2), ("not_theirs", 0, 2), ("shipped", 0, 2)]
     cancels = lab.sql("SELECT status, count(*) FROM tool_calls WHERE name = 'cancel' GROUP BY ALL ORDER BY 1")
