@@ -20,7 +20,7 @@ BASES = {
     "other models": "ended episodes of other models in the same settings, which may talk for longer or shorter",
     "rehearsal": "a rehearsal of the task with placeholder replies of {} and of {} tokens".format(*REPLY_TOKENS),
     "other cells": "the task's episodes or rehearsals in other settings",
-    "guess": "a guess of 2 to 50 calls an episode, as the task has steps or tools, or cannot finish on placeholder replies",
+    "guess": "a guess of 2 to 50 calls an episode, as the task has steps or tools, or fails on placeholder replies",
 }
 _CPU_FOR_REHEARSALS = 1.5
 _MOST_STAND_INS = 8
