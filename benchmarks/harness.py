@@ -5,6 +5,7 @@ import json
 import operator
 import os
 import platform
+import resource
 import signal
 import subprocess
 import sys
@@ -108,7 +109,12 @@ def wait_for(process: subprocess.Popen, condition: Callable[[], Any]) -> None:
         time.sleep(0.002)
 
 
-def measure(command: Sequence[Any], meanwhile: Callable[[float], Any] = lambda cpu: None, **options: Any) -> Usage:
+def measure(
+    command: Sequence[Any],
+    meanwhile: Callable[[float], Any] = lambda cpu: None,
+    keeps_output: bool = True,
+    **options: Any,
+) -> Usage:
     """Run a command to its end. `meanwhile` is told its CPU so far, ten times a second."""
     started_at = time.time()
     with tempfile.TemporaryFile("w+") as output, started(command, stdout=output, **options) as process:
@@ -125,8 +131,11 @@ def measure(command: Sequence[Any], meanwhile: Callable[[float], Any] = lambda c
         check(process)
         output.seek(0)
         cpu = max(usage.ru_utime + usage.ru_stime, sum(seen.values()))
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Usage(started_at, seconds, cpu, peak / 1e6, output.read())
+        return Usage(started_at, seconds, cpu, peak_mb(usage), output.read() if keeps_output else "")
+
+
+def peak_mb(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def _watch(root: psutil.Process, seen: dict[psutil.Process, float]) -> None:

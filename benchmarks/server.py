@@ -76,18 +76,19 @@ class Connection(asyncio.Protocol):
     """Just enough HTTP/1.1 for the clients here: requests with a stated length, one after another."""
 
     def __init__(self, ledger: Ledger, latency: float) -> None:
-        self._ledger, self._latency, self._unread = ledger, latency, b""
+        self._ledger, self._latency, self._unread = ledger, latency, bytearray()
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport = transport
 
     def data_received(self, data: bytes) -> None:
         self._unread += data
-        head, is_whole, body = self._unread.partition(b"\r\n\r\n")
-        length = _LENGTH.search(head)
-        if not is_whole or (length and len(body) < int(length[1])):
+        if (end := self._unread.find(b"\r\n\r\n")) < 0:
             return
-        self._unread = b""
+        length = _LENGTH.search(head := bytes(self._unread[:end]))
+        if length and len(self._unread) < end + 4 + int(length[1]):
+            return
+        body, self._unread = self._unread[end + 4 :], bytearray()
         if head.startswith(b"GET /ledger"):
             self._write(json.dumps(asdict(self._ledger)).encode())
         elif (wanted := _PAGES_WANTED.search(body, 0, 300)) and body.count(b'"tool_call_id"') < int(wanted[1]):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from episweep.storage import checksums, files, parquet, unlisted
+from episweep.storage import checksums, files, parquet, pieces, unlisted
 from episweep.storage.journal import Journal, JournalReader, open_all
 from episweep.storage.manifest import FORMAT, Manifest, journals, read_manifest, table_of, write_manifest
 from episweep.storage.plan import Cell
@@ -23,6 +23,8 @@ from episweep.storage.table_writer import facts_of, write_part
 _MERGE_AT = 8
 _LARGE_BYTES = 64 << 20
 _TINY_BYTES = 256 << 10
+# Prompts that are spelled out compress far better, but merging them costs as much as their decoded size.
+_USUAL_COMPRESSION = 4
 _GROUP_ROWS = 100_000
 
 
@@ -111,9 +113,14 @@ class _Compaction:
             if table == "episodes":
                 stored = (parquet.columns(self._folder / name, TIMES) for name in self._old.files.get(table, ()))
                 part = with_first_times(part, rows.replayed, stored)
+            elif table == pieces.TABLE and part.num_rows:
+                part = pieces.unknown(part, map(self._piece_ids, self.manifest.files.get(table, ())))
             # An empty first file lets a reader's glob match from the start.
-            if part.num_rows or table not in self.manifest.files:
-                self.manifest.files.setdefault(table, []).append(self._write(table, [part]))
+            if part.num_rows or table not in (*self.manifest.files, pieces.TABLE):
+                self.manifest.files.setdefault(table, []).append(self._write(table, rows.row_groups(table, part)))
+
+    def _piece_ids(self, name: str) -> pa.Table:
+        return parquet.columns(self._folder / name, ["id"])
 
     def _write(self, table: str, parts: Iterable[pa.Table]) -> str:
         name = write_part(self._folder, self.manifest, table, self._schemas[table], parts)
@@ -142,17 +149,20 @@ class _Compaction:
     def _merge(self, table: str, names: list[str]) -> list[str]:
         tiers: dict[int, list[str]] = defaultdict(list)
         for name in [name for name in names if parquet.row_count(self._folder / name)] or names[-1:]:
-            size = (self._folder / name).stat().st_size
+            path = self._folder / name
+            size = max(path.stat().st_size, parquet.decoded_size(path) // _USUAL_COMPRESSION)
             tiers[-1 if size >= _LARGE_BYTES else ((size // _TINY_BYTES).bit_length() + 2) // 3].append(name)
         for tier, members in tiers.items():
             if tier >= 0 and len(members) >= _MERGE_AT:
                 parts = self._read(table, members)
-                tiers[tier] = [self._write(table, parts if table == "calls" else _regrouped(parts))]
+                is_partial = any(facts.is_partial for facts in map(self.manifest.facts.get, members) if facts)
+                keeps_groups = is_partial or table in ("calls", pieces.TABLE)
+                tiers[tier] = [self._write(table, parts if keeps_groups else _regrouped(parts))]
         return sorted(name for members in tiers.values() for name in members)
 
 
 def _regrouped(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Join small row groups, which are slow to query. Those of `calls` stay apart, each with its own dictionary."""
+    """Join small row groups, which are slow to query. Those that hold prompts or pieces must stay small."""
     held: list[pa.Table] = []
     for part in parts:
         held.append(part)

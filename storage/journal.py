@@ -57,11 +57,15 @@ class JournalReader:
         self.position = 0
 
     def __iter__(self) -> Iterator[list[Record]]:
+        return map(decode, self.payloads())
+
+    def payloads(self) -> Iterator[bytes]:
+        """The frames, not yet decoded. While one is looked at, `position` is its end."""
         yield from self._frames()
         if self.position < self.size and not self._is_last:
             raise DamageError(Path(self.file.name), f"is cut off at byte {self.position}")
 
-    def _frames(self) -> Iterator[list[Record]]:
+    def _frames(self) -> Iterator[bytes]:
         self.position = self.file.seek(0)
         while (start := self.position) + _HEADER.size <= self.size:
             header = self.file.read(_HEADER.size)
@@ -72,7 +76,7 @@ class JournalReader:
                     return
                 if crc32(payload := self.file.read(length)) == payload_sum:
                     self.position += _HEADER.size + length
-                    yield decode(payload)
+                    yield payload
                     continue
                 is_torn = payload.endswith(b"\0") or bytes(_SECTOR_BYTES) in payload
             # A power cut can leave zeros in place of the last frame, or of a part of it.

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StoredCall:
+class SoundCall:
     """A call that a sound Parquet file holds too. `started_at` is in microseconds."""
 
     number: int
@@ -50,7 +51,7 @@ def read_episodes(folder: Path, names: Iterable[str]) -> dict[str, list[Found]]:
             if isinstance(record, Began):
                 began_at[record.episode] = record.at
             if is_carried or carried:
-                key = encode(record)
+                key = sha256(encode(record)).digest()
                 if is_carried or key in carried:
                     repeated[key] += 1
                     if repeated[key] <= carried[key]:
@@ -68,7 +69,7 @@ class EpisodeRepair:
     that the episode is replayed. `has_gaps` says that the journal is known to have lost records.
     """
 
-    def __init__(self, episode: str, stored: Sequence[StoredCall], cells: Collection[str], has_gaps: bool) -> None:
+    def __init__(self, episode: str, stored: Sequence[SoundCall], cells: Collection[str], has_gaps: bool) -> None:
         self._episode, self._stored, self._cells, self._has_gaps = episode, stored, cells, has_gaps
         self._records: list[Record] = []
         self._began: Began | None = None

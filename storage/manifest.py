@@ -29,6 +29,7 @@ class FileFacts(Struct, omit_defaults=True):
     crc32: int
     cost_usd: float = 0.0
     held_usd: float = 0.0  # reserved for calls whose cost is unknown
+    is_partial: bool = False  # some of its prompts or results must be completed for SQL
 
 
 class Manifest(Struct):

@@ -1,5 +1,6 @@
 """Writes and rereads the tables' Parquet files."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,10 @@ _CHECKSUM_MARK, _NO_CHECKSUM = b"episweep-crc32=", b"00000000"
 _SHARED_TEXT = ["messages.list.element.role", "messages.list.element.content"]
 READ_ERRORS = (pa.ArrowException, OSError, ValueError, msgspec.DecodeError)
 _FRESH_TEXT = {"reply", "reasoning", "messages_json", "messages", "request_key", "logprobs", "signed_reasoning"}
+_PIECE_IDS = "prompt_pieces.list.element"
+# From this level on, zstd looks back far enough to find the previous prompt, which each prompt mostly repeats.
+_LEVEL_FOR_PROMPTS = 3
+_CHUNK_BYTES = 1 << 20
 
 
 def write(target: Path | BinaryIO, schema: pa.Schema, parts: Iterable[pa.Table], footer: Footer | None = None) -> None:
@@ -28,23 +33,38 @@ def write(target: Path | BinaryIO, schema: pa.Schema, parts: Iterable[pa.Table],
         target,
         schema,
         compression="zstd",
-        use_dictionary=repetitive + _SHARED_TEXT,
+        compression_level={"messages_json": _LEVEL_FOR_PROMPTS},
+        use_dictionary=[*repetitive, *_SHARED_TEXT, _PIECE_IDS],
         # Past this limit the writer spells out every message of every prompt.
         dictionary_pagesize_limit=1 << 30,
         write_statistics=[name for name in ("episode_id", "cell_id", "status") if name in schema.names],
         store_schema=False,
         write_page_checksum=True,
+        # Arrow's own pool would keep each size of a page's growing buffer.
+        memory_pool=pa.system_memory_pool(),
     ) as writer:
         for part in parts:
             writer.write_table(part)
+            del part  # before the next one is made
         if footer:
             writer.add_key_value_metadata({_FOOTER_KEY: msgspec.json.encode(footer)})
         writer.add_key_value_metadata({b"checksum": _CHECKSUM_MARK + _NO_CHECKSUM})
     if isinstance(target, Path):
         with target.open("r+b") as file:
-            content = file.read()
-            file.seek(content.rindex(_CHECKSUM_MARK) + len(_CHECKSUM_MARK))
-            file.write(b"%08x" % crc32(content))
+            place, checksum = _own_checksum(file)
+            file.seek(place)
+            file.write(checksum)
+
+
+def _own_checksum(file: BinaryIO) -> tuple[int, bytes]:
+    """Where the footer holds the file's checksum, and what that should be."""
+    start = file.seek(max(0, file.seek(0, os.SEEK_END) - _CHUNK_BYTES))
+    before, mark, after = file.read().rpartition(_CHECKSUM_MARK)
+    checksum = file.seek(0)
+    while file.tell() < start:
+        checksum = crc32(file.read(min(_CHUNK_BYTES, start - file.tell())), checksum)
+    tail = before + mark + _NO_CHECKSUM + after[len(_NO_CHECKSUM) :]
+    return start + len(before + mark), b"%08x" % crc32(tail, checksum)
 
 
 def read(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
@@ -70,6 +90,19 @@ def row_count(source: Path | BinaryIO) -> int:
         return int(file.metadata.num_rows)
 
 
+def decoded_size(source: Path | BinaryIO) -> int:
+    """The bytes that a file's pages have without compression."""
+    with opened(source) as file:
+        return sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+
+
+def column_by_group(source: Path | BinaryIO, name: str) -> Iterator[pa.ChunkedArray]:
+    """One column, a row group at a time. It gives nothing if the file is older than the column."""
+    with opened(source) as file:
+        for group in range(file.num_row_groups if name in file.schema_arrow.names else 0):
+            yield file.read_row_group(group, [name], use_threads=False)[0]
+
+
 def read_footer(path: Path) -> Footer | None:
     with opened(path) as file:
         content = (file.metadata.metadata or {}).get(_FOOTER_KEY)
@@ -89,8 +122,9 @@ def check(path: Path) -> bool:
     if not mark.startswith(_CHECKSUM_MARK):
         decode_all(path)
         return False
-    before, _, after = path.read_bytes().rpartition(mark)
-    if mark != _CHECKSUM_MARK + b"%08x" % crc32(_CHECKSUM_MARK + _NO_CHECKSUM + after, crc32(before)):
+    with path.open("rb") as content:
+        _, checksum = _own_checksum(content)
+    if mark != _CHECKSUM_MARK + checksum:
         raise DamageError(path, "is damaged: it does not match its checksum")
     return True
 
@@ -98,7 +132,7 @@ def check(path: Path) -> bool:
 @contextmanager
 def opened(source: Path | BinaryIO) -> Iterator[pq.ParquetFile]:
     """Open a file so that its pages' checksums are checked, and any damage is reported by its path."""
-    path = source if isinstance(source, Path) else Path(source.name)
+    path = source if isinstance(source, Path) else Path(str(source.name))
     shared = _SHARED_TEXT if path.parent.name == "calls" else None
     try:
         with pq.ParquetFile(source, read_dictionary=shared, page_checksum_verification=True) as file:

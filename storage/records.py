@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from episweep.storage import spend
 
-# A message's role, its text, and the whole of it as JSON if it holds more than those two.
+# A message's role, its text, and the whole of it as JSON if it holds more than those two. The text of a message that
+# makes its prompt `rich` may be left out.
 Text = tuple[str, str | None, str | None]
 # The whole prompt of a probe, which asks whether a model is back.
 PROBE: Text = ("user", "Say OK.", None)

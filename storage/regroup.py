@@ -1,11 +1,12 @@
 """Sorts a journal's records by episode, in time that grows in step with the journal and in little memory."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, cycle
 from math import ceil
-from zlib import crc32
 
+import msgspec
 import pyarrow as pa
 
 from episweep.storage.journal import JournalReader, decode, encode
@@ -14,6 +15,25 @@ from episweep.storage.records import Record
 _PART_BYTES = 12 << 20
 # A journal of up to this many parts is sorted in memory, which is a third quicker. The compaction process raises it.
 MOST_HELD = 3
+_LARGE_BYTES = 32 << 10
+
+
+class _LeftInFile(msgspec.Struct, array_like=True, gc=False, tag=0):
+    """Stands for a large record, such as one with an image, which would not compress. It is read again when due."""
+
+    episode: str
+    descriptor: int
+    start: int
+    size: int
+
+    def read(self) -> Record:
+        record: Record = _decode_record(os.pread(self.descriptor, self.size, self.start))
+        return record
+
+
+_decode_record = msgspec.msgpack.Decoder(Record).decode
+_decode_waiting = msgspec.msgpack.Decoder(list[Record | _LeftInFile]).decode
+_split_records = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
 def by_episode(readers: Sequence[JournalReader]) -> Iterator[dict[str, list[Record]]]:
@@ -38,24 +58,37 @@ def _grouped(frames: Iterable[list[Record]]) -> dict[str, list[Record]]:
 def _partitioned(readers: Sequence[JournalReader], count: int) -> Iterator[Iterable[list[Record]]]:
     """Split the episodes into partitions, which wait compressed: as objects, records take ten times the room."""
     partitions: list[list[tuple[bytes, int]]] = [[] for _ in range(count)]
+    partition_of: dict[str, int] = defaultdict(cycle(range(count)).__next__)
     for records in _joined_frames(readers):
-        shares: list[list[Record]] = [[] for _ in partitions]
+        shares: list[list[Record | _LeftInFile]] = [[] for _ in partitions]
         for record in records:
-            shares[crc32(record.episode.encode()) % count].append(record)
+            shares[partition_of[record.episode]].append(record)
         for partition, packed in zip(partitions, map(encode, shares), strict=True):
             partition.append((pa.compress(packed, "zstd", asbytes=True), len(packed)))
     while partitions:
-        yield (decode(pa.decompress(*chunk, "zstd", asbytes=True)) for chunk in partitions.pop())
+        waiting = (_decode_waiting(pa.decompress(*chunk, "zstd", asbytes=True)) for chunk in partitions.pop())
+        yield ([each.read() if isinstance(each, _LeftInFile) else each for each in records] for records in waiting)
 
 
-def _joined_frames(readers: Sequence[JournalReader]) -> Iterator[list[Record]]:
+def _joined_frames(readers: Sequence[JournalReader]) -> Iterator[list[Record | _LeftInFile]]:
     """Join frames into longer lists, since a frame can be as small as one record."""
     for reader in readers:
-        records: list[Record] = []
+        records: list[Record | _LeftInFile] = []
         start = 0
-        for frame in reader:
-            records += frame
+        for payload in reader.payloads():
+            frame = decode(payload)
+            # An ordinary frame is not worth a look at each record.
+            has_large = len(payload) >= max(_LARGE_BYTES, len(frame) * _LARGE_BYTES // 16)
+            records += _without_large(frame, payload, reader) if has_large else frame
             if reader.position - start >= _PART_BYTES:
                 yield records
                 records, start = [], reader.position
         yield records
+
+
+def _without_large(frame: list[Record], payload: bytes, reader: JournalReader) -> Iterator[Record | _LeftInFile]:
+    sizes = list(map(len, _split_records(payload)))
+    start = reader.position - sum(sizes)
+    for record, size in zip(frame, sizes, strict=True):
+        yield _LeftInFile(record.episode, reader.file.fileno(), start, size) if size >= _LARGE_BYTES else record
+        start += size

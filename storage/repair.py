@@ -14,10 +14,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from episweep.storage import batch_receipts, files, ids, lock, parquet, salvage, unlisted, views, warning_log
+from episweep.storage import batch_receipts, files, ids, lock, parquet, pieces, salvage, unlisted, views, warning_log
 from episweep.storage.files import DamageError
 from episweep.storage.journal import sound_frames
-from episweep.storage.journal_repair import UNKNOWN, EpisodeRepair, Found, StoredCall, read_episodes
+from episweep.storage.journal_repair import UNKNOWN, EpisodeRepair, Found, SoundCall, read_episodes
 from episweep.storage.manifest import (
     FORMAT,
     MANIFEST_COPY,
@@ -91,7 +91,7 @@ class _Repair:
         self._salvage()
         # Scores come last, so that a repair that is cut off leaves none without its other rows.
         for table in sorted(parts, key="episodes".__eq__):
-            self._origins[self._write(table, [parts.pop(table)])] = JOURNAL
+            self._origins[self._write(table, rows.row_groups(table, parts.pop(table)))] = JOURNAL
         with closing(views.new_database()) as db:
             choice = RowChoice(db)
             for name, origin in self._origins.items():
@@ -99,7 +99,8 @@ class _Repair:
                 choice.add(table_of(name), name, origin, keys)
             gone = {table: outdated(table, rows.replaced, self._manifest) for table in self._schemas}
             choice.choose(gone, self._manifest.noted, self._incomplete_tables())
-            self._manifest.files = {table: self._keep(table, choice.dropped(table)) for table in self._schemas}
+            kept = {table: self._keep(table, choice.dropped(table)) for table in self._schemas}
+            self._manifest.files = {table: names for table, names in kept.items() if names}
             stand_ins = self._stand_ins(choice)
         if stand_ins:
             self._manifest.files["calls"].append(self._write("calls", [self._calls(stand_ins)]))
@@ -192,13 +193,13 @@ class _Repair:
             return pa.table({column: [] for column in columns})
         return parquet.columns(self._folder / name, columns).filter(chosen)
 
-    def _stored_calls(self, episodes: Iterable[str]) -> dict[str, list[StoredCall]]:
-        stored: dict[str, list[StoredCall]] = defaultdict(list)
+    def _stored_calls(self, episodes: Iterable[str]) -> dict[str, list[SoundCall]]:
+        stored: dict[str, list[SoundCall]] = defaultdict(list)
         columns = ["episode_id", "number", "request_key", "started_at", "status", "latency_s", "reply"]
         for name in self._sound("calls"):
             rows = self._rows_of(name, episodes, columns)
             for row in rows.set_column(3, "started_at", rows["started_at"].cast(pa.int64())).to_pylist():
-                stored[row.pop("episode_id")].append(StoredCall(**row))
+                stored[row.pop("episode_id")].append(SoundCall(**row))
         return stored
 
     def _superseded_logs(self, episodes: Iterable[str]) -> dict[tuple[str, str], int]:
@@ -218,9 +219,9 @@ class _Repair:
     def _salvage(self) -> None:
         for name in sorted(self._broken):
             if (table := table_of(name)) in APPEND_ONLY:
-                parts = salvage.sound_rows(self._folder / name, self._schemas[table], self._old.facts.get(name))
-                if parts:
-                    self._origins[self._write(table, parts)] = SALVAGED
+                path, schema = self._folder / name, self._schemas[table]
+                if salvage.has_damaged_pages(path, schema, self._old.facts.get(name)):
+                    self._origins[self._write(table, salvage.sound_rows(path, schema))] = SALVAGED
 
     def _write(self, table: str, parts: Iterable[pa.Table]) -> str:
         return write_part(self._folder, self._manifest, table, self._schemas[table], parts)
@@ -235,7 +236,7 @@ class _Repair:
             if places or not self._has_current_schema(name):
                 name = self._write(table, _without(parquet.read(self._folder / name, self._schemas[table]), places))
             kept.append(name)
-        return sorted(kept) or [self._write(table, [])]
+        return sorted(kept) if kept or table == pieces.TABLE else [self._write(table, [])]
 
     def _has_current_schema(self, name: str) -> bool:
         table = table_of(name)
@@ -244,7 +245,7 @@ class _Repair:
         if footer := self._footers[name]:
             return footer.fields == fields_of(table, self._manifest.fields)
         is_same = fields_of(table, self._old.fields) == fields_of(table, self._manifest.fields)
-        return is_same and self._origins[name] == LISTED and (table != "calls" or self._old.format == FORMAT)
+        return is_same and self._origins[name] == LISTED and (table not in APPEND_ONLY or self._old.format == FORMAT)
 
     def _stand_ins(self, choice: RowChoice) -> list[dict[str, Any]]:
         """Make rows for the calls that are gone, so that their money still counts."""
@@ -331,7 +332,12 @@ class _Repair:
         if any(table_of(name) == "journal" for name in self._damaged):
             yield "Part of the journal is gone. Calls that were only there may be bought again, and may have no row."
         for table in sorted(set(map(table_of, self._broken)) - {"journal"}):
-            if table in APPEND_ONLY:
+            if table == pieces.TABLE:
+                yield (
+                    "A file of long prompts was damaged or missing. Some messages may show as `missing`, and steps "
+                    "whose images were there may run again."
+                )
+            elif table in APPEND_ONLY:
                 yield f"A file of `{table}` was damaged or missing. Rows that could be read from it were kept."
             elif table == "episodes":
                 yield "A file of scores was damaged or missing. `resume` replays its episodes from their calls."

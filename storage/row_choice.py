@@ -6,7 +6,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from episweep.storage import ids
+from episweep.storage import ids, pieces, step_images
 from episweep.storage.manifest import serial_of
 from episweep.storage.salvage import DAMAGED
 
@@ -16,6 +16,7 @@ KEY_COLUMNS = {
         *("episode_id", "number", "request_key", "started_at", "cause"),
         *("cost_usd", "reserved_usd", "input_tokens", "output_tokens"),
     ],
+    pieces.TABLE: ["id"],
     "steps": ["episode_id", "number", "request_key", "result"],
     "episodes": [
         *("episode_id", "task", "model", "roles", "status", "started_at"),
@@ -32,8 +33,15 @@ _KEPT = {
             ORDER BY coalesce(cause IN ('crash', '{DAMAGED}'), false), origin, serial DESC, place
         ) = 1
     """,
-    "steps": """
-        FROM found_steps
+    "prompt_pieces": """
+        FROM found_prompt_pieces QUALIFY row_number() OVER (PARTITION BY id ORDER BY origin, serial) = 1
+    """,
+    # A result that has lost an image must not be replayed.
+    "steps": f"""
+        FROM found_steps WHERE NOT EXISTS (
+            FROM unnest(regexp_extract_all(result, '{step_images.MARKED_ID}', 2)) AS marked(id)
+            WHERE id NOT IN (SELECT id FROM found_prompt_pieces)
+        )
         QUALIFY dense_rank() OVER (PARTITION BY episode_id, request_key, result ORDER BY origin, serial DESC) = 1
     """,
     "episodes": "FROM found_episodes QUALIFY serial = max(serial) OVER (PARTITION BY episode_id)",
@@ -69,7 +77,7 @@ class RowChoice:
         if table in self._names:
             self._db.execute(f"INSERT INTO found_{self._names[table]} {rows}")
         else:
-            self._names[table] = table if table in KEY_COLUMNS else str(len(self._names))
+            self._names[table] = table.replace("-", "_") if table in KEY_COLUMNS else str(len(self._names))
             self._db.execute(f"CREATE TABLE found_{self._names[table]} AS {rows}")
 
     def choose(self, outdated: dict[str, set[str]], noted: dict[str, set[str]], incomplete: Collection[str]) -> None:

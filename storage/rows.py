@@ -5,20 +5,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import astuple
 
-from episweep.storage import field_types, ids
+from episweep.storage import field_types, ids, pieces, step_images
 from episweep.storage.files import DamageError
 from episweep.storage.manifest import Field, Manifest
 from episweep.storage.plan import Cell
-from episweep.storage.records import PROBE, Answered, Asked, Began, Ended, Noted, Record, Sent, Stepped, Tally, Text
+from episweep.storage.prompt_columns import PIECE_IDS, PromptColumns
+from episweep.storage.records import Answered, Asked, Began, Ended, Noted, Record, Sent, Stepped, Tally
 
 _TEXT, _COUNT, _REAL, TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us")
 # They are stored last, so that the columns of format 1 keep their places.
-FORMAT_2_COLUMNS = ("logprobs", "signed_reasoning")
+FORMAT_2_COLUMNS = ("logprobs", "signed_reasoning", "prompt_pieces")
 _CALLS = {
     "episode_id": _TEXT,
     "number": _COUNT,
@@ -32,15 +32,15 @@ _CALLS = {
     **dict.fromkeys(["reply", "reasoning", "tool_calls", "finish_reason", "served_model", "fingerprint"], _TEXT),
     **{f"{kind}_tokens": _COUNT for kind in ("input", "output", "cache_read", "cache_write", "reasoning")},
     **dict.fromkeys(["cost_usd", "cache_saved_usd", "latency_s"], _REAL),
-    **dict.fromkeys(FORMAT_2_COLUMNS, _TEXT),
+    **dict.fromkeys(["logprobs", "signed_reasoning"], _TEXT),
     "reserved_usd": _REAL,
     "started_at": TIME,
     "base_url": _TEXT,
     "batch_id": _TEXT,
     "sampling": _TEXT,
     "request_key": _TEXT,
-    "messages_json": _TEXT,
 }
+_PROMPTS = {"messages_json": _TEXT, "messages": pieces.MESSAGES, "prompt_pieces": PIECE_IDS}
 _STEPS = {"episode_id": _TEXT, "number": _COUNT, "name": _TEXT, "result": _TEXT, "request_key": _TEXT}
 FORMAT_2_STEP_COLUMNS = ("kind", "status", "agent", "arguments", "error", "changed")
 _STEPS |= dict.fromkeys(FORMAT_2_STEP_COLUMNS, _TEXT)
@@ -61,7 +61,7 @@ _EPISODES = {
 }
 TIMES = ["episode_id", "worker", "started_at", "ended_at"]
 # A retry replaces an episode's score and its rows, never what was bought for it.
-APPEND_ONLY = ("calls", "steps")
+APPEND_ONLY = ("calls", "steps", pieces.TABLE)
 _CRASH = "The run ended while this call was in flight."
 
 
@@ -121,14 +121,12 @@ class Rows:
     without a new call or step. The manifest learns here which rows are the task's and which the session's.
     """
 
-    def __init__(self, manifest: Manifest | None = None) -> None:
+    def __init__(self, manifest: Manifest | None = None, spells_out: bool = True) -> None:
         self.replaced: dict[str, set[str]] = defaultdict(set)
         self.replayed: set[str] = set()
         self._manifest = manifest or Manifest()
         self._calls: list[tuple[Any, ...]] = []
-        self._texts: list[Text] = [PROBE]
-        self._prompts: list[list[int]] = []
-        self._origins: list[int] = []
+        self._prompts = PromptColumns(spells_out)
         self._steps: list[tuple[Any, ...]] = []
         self._episodes: list[tuple[Any, ...]] = []
         self._cells: list[str] = []
@@ -145,7 +143,7 @@ class Rows:
         for record in records:
             if isinstance(record, Asked):
                 asked[record.serial] = record, origin
-                self._texts += record.fresh
+                self._prompts.texts += record.fresh
             elif isinstance(record, Sent):
                 if record.serial not in asked:
                     raise _gap(episode)
@@ -156,7 +154,7 @@ class Rows:
                 self._add_call(*asked[record.serial], in_flight.pop(record.serial), record, tally)
             elif isinstance(record, Began):
                 earlier_rows = earlier_rows if began else record.earlier.rows
-                began, tally, origin = record, tally if began else record.earlier, len(self._texts)
+                began, tally, origin = record, tally if began else record.earlier, len(self._prompts.texts)
             elif isinstance(record, Stepped):
                 self._steps.append((episode, tally.rows, record.name, record.result, record.key, *astuple(record)[4:]))
                 tally.rows += 1
@@ -180,16 +178,10 @@ class Rows:
             self._own[table] += ({"episode_id": episode, **row} for row in rows)
 
     def _add_call(self, asked: Asked, origin: int, sent: Sent, answered: Answered, tally: Tally) -> None:
-        whole = None
-        if asked.rich:
-            texts = [self._texts[origin + at] for at in asked.prompt]
-            parts = [msgspec.Raw(raw) if raw else {"role": role, "content": text} for role, text, raw in texts]
-            whole = msgspec.json.encode(parts).decode()
         who = (asked.episode, tally.rows, asked.agent, asked.role, asked.model)
-        how = (sent.reserved_usd, int(sent.at * 1e6), sent.base_url, sent.batch_id, asked.sampling, asked.key, whole)
+        how = (sent.reserved_usd, int(sent.at * 1e6), sent.base_url, sent.batch_id, asked.sampling, asked.key)
         self._calls.append(who + astuple(answered)[2:] + how)
-        self._prompts.append([0] if asked.is_probe else asked.prompt)
-        self._origins.append(0 if asked.is_probe else origin)
+        self._prompts.add(asked, origin)
         tally.rows += 1
         tally.count(answered.status, answered.cost_usd, answered.input_tokens, answered.output_tokens)
 
@@ -211,9 +203,10 @@ class Rows:
             raise DamageError(Path("plan.json"), f"lacks the cell {min(unknown)}, so it is older than the journal")
         described = describe([cells[id] for id in used.dictionary.to_pylist()], fields)
         episodes = typed(self._episodes, _EPISODES)
-        calls = typed(self._calls, _CALLS) | {"messages": self._messages()}
+        calls = typed(self._calls, _CALLS) | {name: pa.nulls(len(self._calls), kind) for name, kind in _PROMPTS.items()}
         calls |= {name: calls.pop(name) for name in FORMAT_2_COLUMNS}
         tables = {
+            pieces.TABLE: self._prompts.pieces(),
             "episodes": {
                 "episode_id": episodes.pop("episode_id"),
                 **{name: column.take(used.indices) for name, column in described.items()},
@@ -228,10 +221,10 @@ class Rows:
                 tables[name] = field_types.columns(self._own[name], fields.setdefault(name, []))
         return {name: pa.table(columns) for name, columns in tables.items()}
 
-    def _messages(self) -> pa.Array:
-        """Dictionary arrays hold each text once, in memory and in Parquet, however many prompts repeat it."""
-        prompts = pa.array(self._prompts, pa.list_(pa.int32()))
-        origins = pa.array(self._origins, pa.int32()).take(pc.list_parent_indices(prompts))
-        places = pc.add(prompts.values, origins)
-        parts = [pa.array([text[at] for text in self._texts], _TEXT).dictionary_encode().take(places) for at in (0, 1)]
-        return pa.ListArray.from_arrays(prompts.offsets, pa.StructArray.from_arrays(parts, ["role", "content"]))
+    def row_groups(self, name: str, table: pa.Table) -> Iterable[pa.Table]:
+        """What to write for one of the `tables`. Only this fills in the prompts of `calls`."""
+        if name == "calls":
+            return self._prompts.row_groups(table)
+        if name == "steps" and self._prompts.images:
+            return step_images.row_groups(table, self._prompts.images)
+        return pieces.row_groups(table) if name == pieces.TABLE else [table]

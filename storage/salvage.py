@@ -20,26 +20,32 @@ REPLY_LOST = "The reply was in a file that was damaged or missing."
 _IDENTITY = {"episode_id", "number", "request_key", "started_at", "agent", "role", "model"}
 # A replay does not need these columns of `calls`.
 _DISPENSABLE = {
-    *("messages", "messages_json", "sampling", "served_model", "fingerprint", "http_status", "base_url", "batch_id"),
-    *("cost_usd", "cache_saved_usd", "reserved_usd", "latency_s"),
+    *("messages", "messages_json", "prompt_pieces", "sampling", "served_model", "fingerprint", "http_status"),
+    *("base_url", "batch_id", "cost_usd", "cache_saved_usd", "reserved_usd", "latency_s"),
 }
 _KINDS = {pa.bool_(): "bool", pa.int64(): "int", pa.float64(): "float", pa.string(): "text"}
 _SECOND_FIELD_SUFFIXES = ("number", "text", "bool", "list", "json", "struct")
 
 
-def sound_rows(path: Path, schema: pa.Schema, facts: FileFacts | None) -> list[pa.Table]:
-    """The rows of a damaged file of calls or steps, as far as the checksums of its pages vouch for them.
-
-    If no page fails, the damage is in a header that could change any value, so nothing is given.
-    """
+def has_damaged_pages(path: Path, schema: pa.Schema, facts: FileFacts | None) -> bool:
+    """Whether a damaged file has `sound_rows`. If no page fails, the damage is in a header and could be anything."""
     with suppress(DamageError, FileNotFoundError):
-        if (facts and facts.size != path.stat().st_size) or not parquet.read_footer(path):
-            return []
-        with parquet.opened(path) as file:
-            groups = [_sound_columns(file, group, schema) for group in range(file.num_row_groups)]
-        if any(len(columns) < len(schema) for columns in groups):
-            return [rows for columns in groups if (rows := _usable_rows(columns, schema)) is not None]
-    return []
+        if (not facts or facts.size == path.stat().st_size) and parquet.read_footer(path):
+            with parquet.opened(path) as file:
+                return min((len(each) for each in _groups(file, schema)), default=len(schema)) < len(schema)
+    return False
+
+
+def sound_rows(path: Path, schema: pa.Schema) -> Iterator[pa.Table]:
+    """The rows of a damaged file of calls, steps or pieces, as far as the checksums of its pages vouch for them."""
+    with parquet.opened(path) as file:
+        for columns in _groups(file, schema):
+            if (rows := _usable_rows(columns, schema)) is not None:
+                yield rows
+
+
+def _groups(file: pq.ParquetFile, schema: pa.Schema) -> Iterator[dict[str, pa.ChunkedArray]]:
+    return (_sound_columns(file, group, schema) for group in range(file.num_row_groups))
 
 
 def _sound_columns(file: pq.ParquetFile, group: int, schema: pa.Schema) -> dict[str, pa.ChunkedArray]:
@@ -59,10 +65,12 @@ def _sound_columns(file: pq.ParquetFile, group: int, schema: pa.Schema) -> dict[
 
 def _usable_rows(columns: dict[str, pa.ChunkedArray], schema: pa.Schema) -> pa.Table | None:
     lost = set(schema.names) - columns.keys()
-    if lost and ("reply" not in schema.names or lost & _IDENTITY):
+    if not lost:
+        return pa.table(columns, schema=schema)
+    if "reply" not in schema.names or lost & _IDENTITY:
         return None
     count = len(columns["episode_id"])
-    if "messages" in lost:
+    if lost & {"messages", "prompt_pieces"}:
         columns["messages"] = no_messages(count, schema)
     if "cost_usd" in lost:
         # The repair books their cost as one sum, which a reservation would count a second time.

@@ -11,11 +11,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from episweep.storage import parquet
+from episweep.storage import parquet, pieces
 from episweep.storage.files import DamageError
 from episweep.storage.folder import SET_ASIDE
 from episweep.storage.journal import JournalReader
-from episweep.storage.manifest import SERIAL, Footer, Manifest, journals, serial_of
+from episweep.storage.manifest import SERIAL, Footer, Manifest, journals, serial_of, table_of
 from episweep.storage.records import Answered, Sent
 
 # A call's episode, the microsecond at which it was sent, and whether this counts its answer or its request.
@@ -62,6 +62,8 @@ def needed(folder: Path, manifest: Manifest, names: Iterable[str]) -> Iterator[D
                 continue
             if name.endswith(".parquet") and _is_later(name, footer, manifest, pending):
                 yield DamageError(folder / name, "is newer than manifest.json, so the manifest is out of date")
+            elif table_of(name) == pieces.TABLE and _has_unknown_pieces(folder, manifest, name):
+                yield DamageError(folder / name, "holds prompts that the run lacks, so the manifest is out of date")
             elif name.startswith(("calls/", "journal/")):
                 calls_by_file[name] = _calls_in(folder / name)
     if episodes := {episode for calls in calls_by_file.values() for episode, _, _ in calls}:
@@ -71,6 +73,14 @@ def needed(folder: Path, manifest: Manifest, names: Iterable[str]) -> Iterator[D
         for name, calls in calls_by_file.items():
             if calls - known:
                 yield DamageError(folder / name, "holds calls that the run lacks, so the manifest is out of date")
+
+
+def _has_unknown_pieces(folder: Path, manifest: Manifest, name: str) -> bool:
+    """Those of a compaction that was cut off do not count, since they are still in the journal."""
+    stored = (parquet.columns(folder / each, ["id"]) for each in manifest.files.get(pieces.TABLE, ()))
+    return (
+        serial_of(name) <= manifest.serial and len(pieces.unknown(parquet.columns(folder / name, ["id"]), stored)) > 0
+    )
 
 
 def is_foreign(footer: Footer | None, manifest: Manifest) -> bool:

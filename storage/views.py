@@ -4,7 +4,7 @@ import os
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
@@ -12,18 +12,18 @@ from typing import BinaryIO
 import duckdb
 import pyarrow as pa
 
-from episweep.storage import checksums, files, ids, parquet, plan_tables, unlisted
+from episweep.storage import checksums, files, ids, parquet, piece_reader, pieces, plan_tables, unlisted
 from episweep.storage.files import DamageError, StoreError, repair_advice
 from episweep.storage.folder import has_writer, runs_in
 from episweep.storage.journal import open_all
-from episweep.storage.manifest import journals, read_manifest
+from episweep.storage.manifest import journals, read_manifest, table_of
 from episweep.storage.plan import SUPERSEDED, read_plan
 from episweep.storage.regroup import by_episode
 from episweep.storage.rows import TIMES, Rows, outdated, stored_schemas, with_first_times
 
 PLAN_TABLES = ("cells", "launches", "prices")
 # Files of format 1 have no checksum. Decoding them finds most damage, and is quick up to this size in all.
-_MOST_DECODED_BYTES = 16 << 20
+_MOST_DECODED_BYTES = 48 << 20
 _CELLS = """
     SELECT * EXCLUDE (stopped, scored, failed)
         REPLACE (if(stopped = {superseded}, coalesce(scored + failed, 0), planned) AS planned),
@@ -64,12 +64,15 @@ def connect(folder: Path) -> duckdb.DuckDBPyConnection:
     held = ExitStack()
     weakref.finalize(db, held.close)
     parts: dict[str, list[str]] = defaultdict(list)
+    reader = piece_reader.PieceReader()
     for run in runs_in(folder):
         name = "" if run == folder else f", {_literal(str(run.relative_to(folder)))} AS run"
         with files.naming_run(run):
-            found = _Snapshot(run, held).queries()
+            found = _Snapshot(run, held, reader).queries()
         for table, query in found.items():
             parts[table].append(f"SELECT *{name} FROM ({query})")
+    if reader.is_needed:
+        reader.register(db)
     for table, queries in parts.items():
         try:
             db.execute(f"CREATE VIEW {_name(table)} AS {' UNION ALL BY NAME '.join(queries)}")
@@ -95,8 +98,8 @@ class _Snapshot:
     It holds every file open and names it by its descriptor, because a compaction may delete it at any moment.
     """
 
-    def __init__(self, run: Path, held: ExitStack) -> None:
-        self._held = held
+    def __init__(self, run: Path, held: ExitStack, reader: piece_reader.PieceReader) -> None:
+        self._held, self._pieces = held, reader
         while not self._open(run):
             pass
         self._plan = read_plan(run)
@@ -106,10 +109,10 @@ class _Snapshot:
         facts = self._manifest.facts
         checksums.check_all({file: facts[name] for name, file in opened.items() if name in facts})
         unchecked = [file for name, file in opened.items() if name not in facts and name.endswith(".parquet")]
-        is_small = sum(os.fstat(file.fileno()).st_size for file in unchecked) <= _MOST_DECODED_BYTES
-        for file in unchecked:
-            # DuckDB would name a damaged file by its descriptor.
-            (parquet.decode_all if is_small else parquet.row_count)(file)
+        is_small = sum(map(parquet.decoded_size, unchecked)) <= _MOST_DECODED_BYTES
+        # DuckDB would name a damaged file by its descriptor.
+        for file in unchecked if is_small else ():
+            parquet.decode_all(file)
 
     def _open(self, run: Path) -> bool:
         self._manifest = manifest = read_manifest(run)
@@ -139,8 +142,10 @@ class _Snapshot:
         before = stored_schemas(self._manifest, cells)
         recent: dict[str, list[tuple[str, pa.Schema]]] = defaultdict(list)
         replaced: dict[str, set[str]] = defaultdict(set)
+        self._pieces.files += self._stored.pop(pieces.TABLE, {}).values()
+        partial = {table_of(name) for name, facts in self._manifest.facts.items() if facts.is_partial}
         for groups in by_episode(self._readers):
-            rows = Rows(self._manifest)
+            rows = Rows(self._manifest, spells_out=False)
             for episode in sorted(groups):
                 rows.add(episode, groups.pop(episode), self._abandoned)
             for table, episodes in rows.replaced.items():
@@ -149,8 +154,13 @@ class _Snapshot:
                 if table == "episodes":
                     times = (parquet.columns(file, TIMES) for file in self._stored.get(table, {}).values())
                     part = with_first_times(part, rows.replayed, times)
-                if part.num_rows or table not in self._stored:
-                    recent[table].append((self._as_file(part), part.schema))
+                if table == pieces.TABLE:
+                    if part.num_rows:
+                        self._pieces.files.append(self._written(part.schema, rows.row_groups(table, part)))
+                        partial |= piece_reader.COLUMNS.keys()
+                elif part.num_rows or table not in self._stored:
+                    file = self._written(part.schema, rows.row_groups(table, part))
+                    recent[table].append((_scan([file.fileno()]), part.schema))
         for reader in self._readers:
             reader.close()
         queries = {table: self._as_file(part) for table, part in plan_tables.tables(self._plan, fields).items()}
@@ -162,6 +172,10 @@ class _Snapshot:
                     stored += f" WHERE episode_id NOT IN ({self._as_file(pa.table({'id': list(gone)}))})"
                 sources = [(stored, before[table]), *sources]
             queries[table] = " UNION ALL ".join(_widened(source, old, empty.schema) for source, old in sources)
+        del queries[pieces.TABLE]
+        self._pieces.is_needed |= bool(partial)
+        shown = {"calls": "* EXCLUDE (prompt_pieces)"} | {table: piece_reader.COLUMNS[table] for table in partial}
+        queries |= {table: f"SELECT {columns} FROM ({queries[table]})" for table, columns in shown.items()}
         queries.setdefault("tool_calls", _TOOL_CALLS.format(**queries))  # A task's own table of that name comes first.
         queries["cell_episodes"] = queries["episodes"]
         if len({cell.setup for cell in cells.values()}) < len(cells):
@@ -172,12 +186,14 @@ class _Snapshot:
         return queries | {"cells": f"SELECT * EXCLUDE (place) FROM ({counted})"}
 
     def _as_file(self, table: pa.Table) -> str:
+        return _scan([self._written(table.schema, [table]).fileno()])
+
+    def _written(self, schema: pa.Schema, parts: Iterable[pa.Table]) -> BinaryIO:
         """In memory where the system allows, so that a run can be queried on a full disk."""
         in_memory = getattr(os, "memfd_create", None)
         with os.fdopen(in_memory("rows"), "wb") if in_memory else tempfile.TemporaryFile() as file:
-            parquet.write(file, table.schema, [table])
-            self._held.callback(os.close, descriptor := os.dup(file.fileno()))
-        return _scan([descriptor])
+            parquet.write(file, schema, parts)
+            return self._held.enter_context(os.fdopen(os.dup(file.fileno()), "rb"))
 
 
 def _scan(descriptors: Sequence[int]) -> str:

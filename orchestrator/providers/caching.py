@@ -17,7 +17,7 @@ import msgspec
 from episweep.authoring.reply import SIGNED, Message
 from episweep.providers.traits import is_openai_model
 from episweep.providers.untrusted import mend
-from episweep.providers.wire import Endpoint
+from episweep.providers.wire import EncodedMessage, Endpoint
 
 # An entry lives five minutes; the margin covers a request's way there.
 _LIFETIME = 280.0
@@ -115,6 +115,7 @@ class Breakpoints:
         # Python keeps a text's hash, so a message that is plain text costs nothing however often it is sent.
         parts = [
             text if type(text := message.get("content")) is str and len(message) - (SIGNED in message) == 2
+            else message.json if type(message) is EncodedMessage
             else msgspec.json.encode(mend(message))
             for message in messages
         ]  # fmt: skip

@@ -25,6 +25,16 @@ REFIT = "refit"
 UNSERVED = frozenset({"expired", "cancelled"})
 
 
+class EncodedMessage(dict[str, Any]):
+    """This is a message that keeps its JSON, because a long history sends it again and again. Never change one."""
+
+    __slots__ = ("json",)
+
+    def __init__(self, message: Message, json: bytes) -> None:
+        super().__init__(message)
+        self.json = json
+
+
 class Traits(Struct, frozen=True):
     """What is known of a model. The defaults describe one of which nothing is."""
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -136,10 +136,28 @@ def read(
                 return Transcript(episode_id, episode, calls, entries)
         except Exception as error:
             note = f"The task's own transcript failed, so these are its calls: {blame(error)}"
-    rows = results.rows("SELECT number, messages FROM calls WHERE episode_id = ?", episode_id)
-    prompts = {row["number"]: row["messages"] for row in rows}
+    prompts = _prompts(results, episode_id)
     own = [call for call in calls if agent in (None, call["agent"])]
     return Transcript(episode_id, episode, calls, list(_dialogue(own, prompts, echoes=agent is not None)), note)
+
+
+def _prompts(results: Results, episode_id: str) -> dict[int, list[tuple[str, str]]]:
+    """The roles and texts of each call's prompt. Prompts repeat each other, so each message is fetched only once."""
+    query = """
+        SELECT message.role, coalesce(message.content, ''), list(number), list(place) FROM (
+            SELECT number, unnest(messages) AS message, generate_subscripts(messages, 1) AS place
+            FROM calls WHERE episode_id = ?
+        ) GROUP BY ALL
+    """
+    prompts: dict[int, list[tuple[str, str]]] = defaultdict(list)
+    found = results.db.execute(query, [episode_id])
+    while row := found.fetchone():
+        message = row[:2]
+        for number, place in zip(*row[2:], strict=True):
+            prompt = prompts[number]
+            prompt += [message] * (place - len(prompt))
+            prompt[place - 1] = message
+    return prompts
 
 
 def read_call(results: Results, episode_id: str, number: int) -> Row:
@@ -182,13 +200,15 @@ def _in_order(candidates: Sequence[Sequence[Row]], direction: int) -> list[Row |
     return chosen
 
 
-def _dialogue(calls: Sequence[Row], prompts: Mapping[int, Sequence[Row]], echoes: bool) -> Iterator[TranscriptEntry]:
+def _dialogue(
+    calls: Sequence[Row], prompts: Mapping[int, list[tuple[str, str]]], echoes: bool
+) -> Iterator[TranscriptEntry]:
     """What each call adds to its agent's last prompt, and its answer. `echoes` keeps replies that were passed on."""
     known: dict[str, list[tuple[str, str]]] = {}
     said: set[str] = set()
     for call in calls:
         agent = call["agent"]
-        messages = [(message["role"], message["content"] or "") for message in prompts[call["number"]]]
+        messages = prompts[call["number"]]
         before = known.get(agent, [])
         for place, (role, text) in enumerate(messages):
             if before[place : place + 1] != [(role, text)] and (echoes or text not in said):

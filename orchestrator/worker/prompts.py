@@ -9,14 +9,17 @@ import msgspec
 
 from episweep.authoring.reply import SIGNED, Message
 from episweep.providers.untrusted import mend
+from episweep.providers.wire import EncodedMessage
 from episweep.storage.records import Text
 
 IMAGE_TOKENS = 4096
 # Claude and Gemini refuse an empty turn, and a conversation cannot do without its user's.
 NO_TEXT = "(no text)"
 _IMAGE = re.compile(rb'"type":"(?:input_)?image(?:_url)?"')
-_INLINE_IMAGE = re.compile(rb'(?<="data:image/)[^"]*')
+_INLINE_IMAGE = re.compile(rb'("data:image/)[^"]*')
 _DOCUMENT = re.compile(rb'"type":"(?:(?:input_)?file|document|(?:input_)?(?:audio|video)(?:_url)?)"|"file_?[dD]ata":')
+# A second copy of a larger message, such as an image, would cost more memory than it saves time.
+_LARGEST_KEPT_JSON = 32 << 10
 _CALL_FIELDS = ("id", "type", "function")
 _encode = msgspec.json.Encoder(
     enc_hook=lambda value: str.__str__(value) if isinstance(value, str) else dict(value)
@@ -48,7 +51,7 @@ class Prompts:
     A message's digest leaves out its signed reasoning, so a request's key does not depend on it.
     """
 
-    __slots__ = ("_blank", "_fresh", "_places", "_rich", "digests", "messages", "sizes", "thoughts")
+    __slots__ = ("_blank", "_journalled", "_last", "_places", "_rich", "digests", "messages", "sizes", "thoughts")
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
@@ -58,12 +61,20 @@ class Prompts:
         self._places: dict[Any, int] = {}
         self._rich: dict[int, Attachments] = {}
         self._blank: set[int] = set()
-        self._fresh: list[Text] = []
+        self._journalled = 0
+        # By speaker and by `id`, the rich messages of the last prompt: each with a copy of it, and its place.
+        self._last: dict[tuple[str, str], dict[int, tuple[Message, Message, int]]] = {}
 
     def places(self, messages: Sequence[Message], speaker: tuple[str, str]) -> list[int]:
         """`speaker` is the name and the model of the agent that sends the messages."""
         known, prompt = self._places, []
+        last, rich = self._last.get(speaker), {}
         for message in messages:
+            # Comparing is far quicker than encoding. The object must be the same, as `==` ignores the order of keys.
+            if last and (seen := last.get(id(message))) and message == seen[1]:
+                rich[id(message)] = seen
+                prompt.append(seen[2])
+                continue
             try:
                 if len(message) == 2:
                     place = known.get((message["role"], message["content"]))
@@ -73,7 +84,13 @@ class Prompts:
                     place = None
             except (KeyError, TypeError):
                 place = None
-            prompt.append(self._add(message, speaker) if place is None else place)
+            if place is None:
+                copy = self.messages[place := self._add(message, speaker)]
+                if place in self._rich:
+                    rich[id(message)] = message, {**copy, SIGNED: message[SIGNED]} if SIGNED in message else copy, place
+            prompt.append(place)
+        if rich:
+            self._last[speaker] = rich
         return prompt
 
     def _add(self, message: Message, speaker: tuple[str, str]) -> int:
@@ -100,25 +117,26 @@ class Prompts:
             encoded = _encode(copy)
         except UnicodeEncodeError:
             encoded = _encode(copy := mend(copy))
-        key = (role, content) if is_plain and not thought else (encoded, thought)
+        digest = sha256(encoded).digest()
+        key = (role, content) if is_plain and not thought else (digest, thought)
         if key in self._places:
             return self._places[key]
         place = self._places[key] = len(self.messages)
-        size, raw = len(encoded), None
+        size = len(encoded)
         if not is_plain:
-            copy, raw, images = msgspec.json.decode(encoded), encoded.decode(), len(_IMAGE.findall(encoded))
+            copy, images = _sharing_texts(msgspec.json.decode(encoded), message), len(_IMAGE.findall(encoded))
             self._rich[place] = Attachments(True, images, bool(_DOCUMENT.search(encoded)))
             # An image's tokens do not follow from its bytes, nor from those of its address.
-            size = len(_INLINE_IMAGE.sub(b"", encoded)) + IMAGE_TOKENS * images
+            size = len(_INLINE_IMAGE.sub(rb"\1", encoded)) + IMAGE_TOKENS * images
         elif not content or content.isspace():
             self._blank.add(place)
         if thought:
             copy[SIGNED] = thought.signed
-            raw, size = _encode(copy).decode(), size + max(thought.tokens, len(thought.signed))
-        shown = copy.get("content") if isinstance(content, str | None) else _encode(copy["content"]).decode()
-        self._fresh.append((copy["role"], shown, raw))
+            size += max(thought.tokens, len(thought.signed))
+        elif not is_plain and len(encoded) <= _LARGEST_KEPT_JSON:
+            copy = EncodedMessage(copy, encoded)
         self.messages.append(copy)
-        self.digests.append(sha256(encoded).digest()[:12])
+        self.digests.append(digest[:12])
         self.sizes.append(size)
         return place
 
@@ -131,10 +149,27 @@ class Prompts:
 
     def take_fresh(self) -> list[Text]:
         """The messages that the journal does not have yet."""
-        fresh, self._fresh = self._fresh, []
-        return fresh
+        start, self._journalled = self._journalled, len(self.messages)
+        return list(map(self._text, range(start, self._journalled)))
+
+    def _text(self, place: int) -> Text:
+        message = self.messages[place]
+        if place in self._rich:
+            return message["role"], None, _encode(message).decode()
+        return message["role"], message["content"], _encode(message).decode() if SIGNED in message else None
 
     def attachments(self, prompt: Sequence[int]) -> Attachments:
         if not self._rich or not (found := [self._rich[place] for place in prompt if place in self._rich]):
             return _PLAIN
         return Attachments(True, sum(each.images for each in found), any(each.has_documents for each in found))
+
+
+def _sharing_texts(copy: Any, given: Any) -> Any:
+    """The copy with the given value's own strings, which take no more memory and compare at once."""
+    if type(copy) is not type(given):
+        return copy
+    if type(copy) is dict:
+        return {name: _sharing_texts(value, given.get(name)) for name, value in copy.items()}
+    if type(copy) is list:
+        return list(map(_sharing_texts, copy, given))
+    return given if type(copy) is str and copy == given else copy

@@ -177,6 +177,7 @@ def test_scores_and_money_outlive_their_calls(run, paid, column):
     flip_in_column(last_file(run, "calls"), column) if column else last_file(run, "calls").unlink()
     repair(run)
     assert run.sql(RESULTS) == paid.results
+    assert column not in ("reply", "cost_usd") or run.one("SELECT min(len(messages)) FROM calls WHERE agent = 'host'")
     by_episode = "SELECT episode_id, round(sum(cost_usd), 12) FROM {} GROUP BY ALL ORDER BY ALL"
     assert run.sql(by_episode.format("calls")) == run.sql(by_episode.format("episodes"))
     assert run.one("SELECT sum(coalesce(cost_usd, reserved_usd)) FROM calls") == pytest.approx(paid.usd)

@@ -1,6 +1,7 @@
 import json
 import tempfile
 from contextlib import closing
+from itertools import pairwise
 from pathlib import Path
 
 import duckdb
@@ -12,7 +13,7 @@ from episweep.storage import regroup, store
 from episweep.storage.files import StoreError
 from episweep.storage.journal import Journal, JournalReader
 from episweep.storage.plan import Cell
-from episweep.storage.records import Answered, Asked, Began, Ended, Sent, Tally
+from episweep.storage.records import Answered, Asked, Began, Ended, Sent, Stepped, Tally
 from episweep.storage.store import Store
 from episweep.storage.views import connect
 
@@ -85,6 +86,18 @@ def test_a_long_journal_is_read_once_and_gives_each_episode_whole(tmp_path, monk
     sizes = [[len(records) for records in part.values()] for part in [first, *parts]]
     assert max(map(len, sizes)) < most
     assert sorted(size for part in sizes for size in part) == [5] * 50 + [151]
+
+
+def test_large_records_that_wait_in_their_file_keep_their_places(tmp_path, monkeypatch):
+    monkeypatch.setattr(regroup, "_PART_BYTES", 500)
+    monkeypatch.setattr(regroup, "_LARGE_BYTES", 100)
+    records = [Stepped(f"e{at % 3}", str(at), "look", "é" * (at % 4 * 40)) for at in range(60)]
+    with closing(Journal(tmp_path / "log")) as journal:
+        for start, end in pairwise([0, 1, 2, 9, 40, 60]):
+            journal.append(records[start:end])
+    with closing(JournalReader(journal.path)) as reader:
+        found = {id: own for part in regroup.by_episode([reader]) for id, own in part.items()}
+    assert found == {f"e{at}": records[at::3] for at in range(3)}
 
 
 def test_a_snapshot_outlives_the_files_that_it_was_made_of(tmp_path):

@@ -13,6 +13,7 @@ _EMPTY = """
     ATTACH ':memory:' AS spare; USE spare; DETACH memory;
     ATTACH ':memory:' AS memory; USE memory; DETACH spare
 """
+_SETTINGS = "SELECT current_setting('parquet_metadata_cache'), current_setting('enable_caching_operators')"
 _idle = {}
 
 
@@ -23,10 +24,10 @@ def _new(config):
 
 
 def _is_fresh_again(instance):
-    """Empty the instance. One that has cached what it read, as the viewer's does, is of no further use."""
+    """Empty the instance. One that has cached what it read, or has functions for long prompts, is of no further use."""
     with suppress(duckdb.Error):
         instance.execute(_EMPTY)
-        return not instance.execute("SELECT current_setting('parquet_metadata_cache')").fetchall()[0][0]
+        return instance.execute(_SETTINGS).fetchall() == [(False, True)]
     return False
 
 

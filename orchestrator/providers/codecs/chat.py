@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 from yarl import URL
 
 from episweep.authoring.reply import SIGNED, Message
@@ -14,7 +14,7 @@ from episweep.providers.codecs.base import DONE, Codec, Json
 from episweep.providers.codecs.parts import Slot, sign, slots_of
 from episweep.providers.endpoints import counts_max_tokens
 from episweep.providers.untrusted import MOST_TOKENS, at, count, mend, objects, text, usd
-from episweep.providers.wire import Answer, Endpoint
+from episweep.providers.wire import Answer, EncodedMessage, Endpoint
 
 _REFUSES_MAX_TOKENS = re.compile(r"(ft:)?(o\d|gpt-[5-9])")
 # Where OpenRouter, Google and LiteLLM put what the provider wants back with the history.
@@ -119,11 +119,15 @@ class ChatCodec(Codec):
     def _request(self, messages: Sequence[Message], sampling: Mapping[str, Any]) -> Json:
         if self._renamed:
             sampling = {self._renamed.get(name, name): value for name, value in sampling.items()}
-        return {"model": self._model, "messages": self.messages(messages), **sampling}
+        sent = [
+            Raw(each.json) if type(each) is EncodedMessage else self._unpacked(each) if SIGNED in each else each
+            for each in messages
+        ]
+        return {"model": self._model, "messages": sent, **sampling}
 
     def messages(self, messages: Sequence[Message]) -> list[Message]:
         """The messages, each with its signed reasoning in the fields in which it came."""
-        return [self._unpacked(message) if SIGNED in message else message for message in messages]
+        return [self._unpacked(message) if SIGNED in message else dict(message) for message in messages]
 
     def _unpacked(self, message: Message) -> Message:
         plain = {name: value for name, value in message.items() if name != SIGNED}
