@@ -11,11 +11,13 @@ from episweep.core.episodes import Episodes
 from episweep.core.health import ModelState
 from episweep.core.ledger import Ledger
 from episweep.core.routes import QuotaPool, Route
-from episweep.core.state import Call, CallState, Lane
+from episweep.core.state import Call, CallState, Lane, WorkerState
 from episweep.storage.records import Sent
 
 _Queue = list[tuple[int, int, Call]]
 _MOST_WAITING = 256
+# A new worker can be slow to send. Grants would pile up there meanwhile, and then leave in one burst.
+_WARM_UP = 3.0
 
 
 class Admission:
@@ -28,6 +30,7 @@ class Admission:
         self.is_short_of_money = False
         self._context, self._ledger, self._episodes = context, ledger, episodes
         self._resting: list[tuple[float, int, Call]] = []
+        self._warming: dict[WorkerState, list[Call]] = {}
         self._tickets = itertools.count()
 
     def queue(self, call: Call) -> None:
@@ -63,7 +66,7 @@ class Admission:
 
     def room(self, lane: Lane) -> int:
         """How many more episodes the lane should start: enough that its quotas never idle, and no more."""
-        room = _MOST_WAITING
+        room, warming = _MOST_WAITING, sum(map(len, self._warming.values()))
         for route in lane.routes:
             if self.held.get(route) and route.health.state is not ModelState.STOPPED:
                 return 0
@@ -71,17 +74,25 @@ class Admission:
                 pool, quota = route.pool, route.pool.quota
                 wanted = min(quota.calls_per_second(pool.typical), quota.max_in_flight or math.inf) / 2
                 room = min(room, max(2, int(min(wanted, _MOST_WAITING))) - len(self.queues.get(pool, ())))
-        return room
+        return room - warming
 
     def admit(self, cutoff: float) -> float:
         """Grant every call that may go, and give when to try again. Episodes after `cutoff` get no money."""
         wait = self._resting[0][0] - self._context.now if self._resting else math.inf
         self.is_short_of_money = False
+        if self._warming:
+            self._queue_warm()
         for pool, queue in sorted(self.queues.items(), key=lambda item: item[1][0][0]):
             wait = min(wait, self._admit_from(pool, queue, cutoff))
             if not queue:
                 del self.queues[pool]
         return self._context.now + wait
+
+    def _queue_warm(self) -> None:
+        for worker in [worker for worker in self._warming if (worker.warm_at or 0) <= self._context.now]:
+            for call in self._warming.pop(worker):
+                if call.state is CallState.QUEUED:
+                    self.queue(call)
 
     def _admit_from(self, pool: QuotaPool, queue: _Queue, cutoff: float) -> float:
         ledger, quota, now = self._ledger, pool.quota, self._context.now
@@ -94,6 +105,10 @@ class Admission:
             if route.health.in_flight >= route.health.window and not call.displaced:
                 heapq.heappop(queue)
                 self.hold(call)
+                continue
+            if (warm_at := call.episode.worker.warm_at) and now < warm_at:
+                heapq.heappop(queue)
+                self._warming.setdefault(call.episode.worker, []).append(call)
                 continue
             charge = pool.typical = route.charge(call.asked)
             if excess := quota.too_large(charge):
@@ -112,7 +127,9 @@ class Admission:
         return math.inf
 
     def _grant(self, call: Call) -> None:
-        context, asked = self._context, call.asked
+        context, asked, worker = self._context, call.asked, call.episode.worker
+        if worker.warm_at is None:
+            worker.warm_at = context.now + _WARM_UP if worker.is_remote else 0.0
         self._ledger.reserve(call.max_cost_usd)
         call.state, call.number, call.sent_at = CallState.IN_FLIGHT, call.route.health.send(), context.now
         if call.first_sent_at is None:
@@ -120,7 +137,7 @@ class Admission:
         context.effects.records.append(
             Sent(asked.episode, asked.serial, context.wall, call.route.base_url, call.max_cost_usd)
         )
-        orders = context.effects.orders[call.episode.worker]
+        orders = context.effects.orders[worker]
         orders.grants.append(asked.serial)
         if call.displaced:
             orders.probes.append((asked.serial, asked.sampling))

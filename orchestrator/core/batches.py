@@ -237,6 +237,7 @@ class Batches:
         arrived.tally = replace(arrived.tally, rows=arrived.tally.rows + 1)
         arrived.tally.count(row.status, row.cost_usd, row.input_tokens, row.output_tokens)
         if answer.cause is None or answer.cause in FINAL:
+            route.health.served(0, self._context.now)
             arrived.answers.append((sent.at, Recorded(asked.key, answer, agent=asked.agent)))
 
     def _adapt(self, batch: ProviderBatch, results: BatchResults, was_cancelled: bool) -> None:

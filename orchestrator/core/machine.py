@@ -67,6 +67,7 @@ class Machine:
     def _receive(self, worker: WorkerState, reports: Sequence[Report]) -> None:
         for report in reports:
             if type(report) is Done:
+                worker.warm_at = 0.0
                 if call := worker.calls.get(report.serial):
                     self.calls.answer(call, report.answer, report.latency)
             elif type(report) is Cancelled:

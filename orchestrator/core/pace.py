@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import deque
 
 _FIRST_RATE = 10.0
+_RAMP_BURST_SECONDS, _RAMP_BURST_CALLS = 0.05, 2.5
 _WINDOW = 8.0
 # A refusal before the probe is this old says that the estimate was no cure.
 _SHORT = 7.0
@@ -30,6 +31,11 @@ class Pace:
         # While refusals look unrelated to the pace: their recent share, and the share at which to doubt that.
         self._noise: float | None = None
         self._noise_limit = 0.0
+
+    @property
+    def burst_seconds(self) -> float:
+        """While the rate grows, it is soon far above the quota. Most of a long burst would then be refused."""
+        return 0.25 if self.estimate else max(_RAMP_BURST_SECONDS, _RAMP_BURST_CALLS / self.rate)
 
     def admitted(self, now: float) -> None:
         self._accepted.append(now)

@@ -10,15 +10,17 @@ UNITS = ("requests", "tokens", "input tokens", "output tokens")
 Charge = tuple[float, float, float, float]
 # Clocks differ, and requests bunch on their way.
 _MARGIN = 0.985
+# Without a hint from the provider, each 429 in a row doubles the pause.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
 
 class Meter:
     """Spaces out amounts. The strictest providers allow a burst of one second; this one stays within half of that."""
 
-    __slots__ = ("_at", "_credit", "_debt", "rate")
+    __slots__ = ("_at", "_credit", "_debt", "burst_seconds", "rate")
 
     def __init__(self, rate: float) -> None:
-        self.rate = rate
+        self.rate, self.burst_seconds = rate, 0.25
         self._debt = self._credit = self._at = 0.0
 
     def wait(self, amount: float, now: float) -> float:
@@ -26,8 +28,8 @@ class Meter:
         rate = self.rate
         debt = self._debt - (now - self._at) * rate
         self._debt = debt = debt if debt > 0.0 else 0.0
-        self._at, quarter = now, rate / 4
-        burst = quarter if amount <= quarter else rate / 2 - amount
+        self._at, usual = now, rate * self.burst_seconds
+        burst = usual if amount <= usual else 2 * usual - amount
         return (debt - burst if burst > 0.0 else debt) / rate
 
     def take(self, amount: float) -> None:
@@ -100,7 +102,7 @@ class Quota:
             self._refused_at, self._resumed_at, pacer.rate = None, now, pace.rate
             pacer.fill(now)
         if is_paced := pace.rate < 1e6:
-            pacer.rate = pace.rate
+            pacer.rate, pacer.burst_seconds = pace.rate, pace.burst_seconds
             wait = pacer.wait(1, now)
         for unit, meter in self._meters.items():
             if (longer := meter.wait(charge[unit], now)) > wait:
@@ -138,7 +140,7 @@ class Quota:
             # A refusal that comes with new headers needs no further explanation.
             if now - self._changed_at > 2:
                 self._refused_at = now
-        backoff = min(0.25 * 2 ** min(self._pauses, 8), 30)
+        backoff = min(_FIRST_PAUSE * 2 ** min(self._pauses - 1, 7), _LONGEST_PAUSE)
         self._paused_until = max(self._paused_until, now + (retry_after or backoff))
         return 0.0
 

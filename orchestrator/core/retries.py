@@ -144,7 +144,8 @@ class Retries:
             is_over = now - (now if health.down_since is None else health.down_since) >= route.api.outage_wait
         else:
             has_exhausted = any(self._is_exhausted(held) for *_, held in self._admission.held[route])
-            is_over = has_exhausted or health.failed_probes >= self._retries(route, answer.cause)
+            hangs = answer.went_silent and health.failed_probes > _RETRIES_AFTER_SILENCE
+            is_over = has_exhausted or hangs or health.failed_probes >= self._retries(route, answer.cause)
         if is_over:
             self._episodes.stop_model(route, stop_reason(route, "outage", answer.error))
         elif health.is_worth_waiting_for:

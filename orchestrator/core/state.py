@@ -48,13 +48,17 @@ AT_PROVIDER = (CallState.IN_FLIGHT, CallState.IN_BATCH, CallState.ANSWERED)
 
 @dataclass(eq=False)
 class WorkerState:
-    """One worker. A remote one can die without the driver. One with suspects holds at most `isolation_size`."""
+    """One worker. A remote one can die without the driver. One with suspects holds at most `isolation_size`.
+
+    After its first grant, a remote worker gets no other before it has answered, or before `warm_at`.
+    """
 
     name: str
     capacity: int
     is_remote: bool = False
     is_draining: bool = False
     isolation_size: int | None = None
+    warm_at: float | None = None
     cells: set[str] = field(default_factory=set)
     episodes: dict[str, "ActiveEpisode"] = field(default_factory=dict)
     calls: dict[int, "Call"] = field(default_factory=dict)

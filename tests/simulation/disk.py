@@ -5,7 +5,7 @@ from collections import defaultdict, namedtuple
 from episweep.core.ledger import Spend
 from episweep.providers.wire import FINAL, Answer
 from episweep.storage import journal
-from episweep.storage.records import Tally
+from episweep.storage.records import Stepped, Tally
 from episweep.storage.rows import _CALLS, _EPISODES, _STEPS, Rows
 from episweep.worker.protocol import Recorded
 
@@ -61,7 +61,7 @@ class Disk:
         for row in self.rows_of.get(episode, ()):
             tally.rows = row.number + 1
             if type(row) is StepRow:
-                recorded.append(Recorded(row.request_key, Answer(text=row.result), optional=True))
+                recorded.append(Recorded.of_step(Stepped(episode, row.request_key, row.name, row.result)))
                 continue
             tally.count(row.status, row.cost_usd, row.input_tokens, row.output_tokens)
             if row.status == "ok" or row.cause in FINAL:

@@ -94,6 +94,15 @@ class Driver:
                 faults.may_crash("after orders")
         if faults.strikes("stops"):
             world.clock.after(world.rng.random() / 2, self, self.stop)
+        if faults.strikes("drains") and self.links:
+            world.clock.after(0, self, self._drain, world.rng.choice(list(self.links.values())))
+        if faults.strikes("slow_compactions"):
+            world.clock.after(0, self, self.step, events.StorageBehind(True))
+            world.clock.after(5, self, self.step, events.StorageBehind(False))
+
+    def _drain(self, link):
+        self.step(events.WorkerDraining(link.state))
+        self.world.clock.after(5, link.worker, link.worker.die)
 
     def exit(self):
         self.is_alive, self.ended_at = False, self.world.clock.now

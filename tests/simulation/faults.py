@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-KINDS = ("crashes", "write_failures", "stops", "worker_deaths", "lost_messages")
+KINDS = ("crashes", "write_failures", "stops", "worker_deaths", "lost_messages", "drains", "slow_compactions")
 
 
 class Crash(Exception):

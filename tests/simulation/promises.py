@@ -1,8 +1,8 @@
 """Judges a run by the provider's own log and bill. Each check raises `Broken`, and names the promise."""
 
-import math
 from collections import Counter, defaultdict
 
+from episweep.core.retries import LONGEST_RATE_LIMIT
 from episweep.core.waiting import oldest_episodes, run_waits_for
 from episweep.providers.wire import FINAL, TEMPORARY
 from episweep.sweep.schema import Api
@@ -79,8 +79,9 @@ def _check_stops(world, driver):
         model, start, end = world.provider.models[route.name], driver.started_at, driver.ended_at
         outages = [outage for outage in model.outages if outage.start < end and outage.end > start]
         is_lasting = sum(outage.seconds for outage in outages) >= 0.95 * route.api.outage_wait
-        is_final = any(outage.kind in ("403", "429") for outage in outages)
-        is_excused = is_lasting or is_final or (outages and route.health.served_at == -math.inf)
+        is_final = any(outage.kind in ("403", "no credit", "all but probes") for outage in outages)
+        is_final |= any(outage.kind == "429" and outage.seconds > LONGEST_RATE_LIMIT for outage in outages)
+        is_excused = is_lasting or is_final or (outages and not route.health.is_worth_waiting_for)
         _require(is_excused, "Needless stop", list(driver.workload.reasons))
 
 
@@ -120,7 +121,7 @@ def _check_episode_totals(world):
         _require([row.number for row in rows] == [*range(len(rows))], "Rows misnumbered", rows)
         calls = [row for row in rows if type(row) is CallRow]
         is_same = abs((episode.cost_usd or 0) - sum(row.cost_usd or 0 for row in calls)) < _ROUNDING
-        _require(is_same and episode.calls == len(calls), "Dishonest ledger", f"{episode} against {calls}")
+        _require(is_same and episode.calls == len(calls), "Dishonest ledger", (episode, calls))
 
 
 def _check_scores(world):
@@ -151,7 +152,7 @@ def _check_failures(world):
         if row.cause == task.QUIRKS.get(scenario.quirks.get(row.seed)):
             continue
         if row.cause == "killed_worker":
-            is_excused = struck["worker_deaths"] + struck["lost_messages"] >= 3
+            is_excused = struck["worker_deaths"] + struck["lost_messages"] + struck["drains"] >= 3
         else:
             is_excused = row.cause in TEMPORARY and _had_its_retries(world, row)
         _require(is_excused, "Needless failure", row)

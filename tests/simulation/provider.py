@@ -14,6 +14,8 @@ _REFUSALS = {
     "unreachable": ("unreachable", None),
     "429": ("rate_limit", 429),
     "403": ("key", 403),
+    "no credit": ("credit", 429),
+    "all but probes": ("temporary", 500),
     "poison": ("temporary", 500),
     "forbidden": ("key", 403),
     "rejected": ("bad_request", 400),
@@ -69,6 +71,8 @@ class Provider:
         """Gives the answer, and the seconds that it takes."""
         model, now = self.models[prompt.model], self._clock.now
         outage = next((each.kind for each in model.outages if each.start <= now < each.end), None)
+        if outage == "all but probes" and prompt.key == "probe":
+            outage = None
         outcome = outage or (self._outcome(model, prompt) if self._is_within_quota(model) else "429")
         answer, request = self._serve(model, prompt, outcome)
         if outcome == "timeout":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Outage(NamedTuple):
-    """`kind` is `503`, `reset`, `timeout`, `unreachable`, `loading`, `429` or `403`."""
+    """`kind` is `503`, `reset`, `timeout`, `unreachable`, `loading`, `429`, `403`, `no credit` or `all but probes`."""
 
     kind: str
     start: float
@@ -44,6 +44,7 @@ class Scenario:
     quirks: dict = field(default_factory=dict)
     max_tokens: int = 100
     reply_tokens: int = 100
+    prompt_growth: int = 0  # bytes for each earlier reply
 
     concurrency: int = 1000
     budget: float | None = None
@@ -61,6 +62,8 @@ class Scenario:
     stops: int = 0
     worker_deaths: int = 0
     lost_messages: int = 0
+    drains: int = 0  # of a worker whose node is to go
+    slow_compactions: int = 0
     is_calm: bool = False  # nothing goes wrong, and the quota is all that holds the run back
 
 
@@ -79,7 +82,8 @@ def _calm(rng):
         retry_after=rng.choice([None, 1]),
     )
     workers = rng.choice([0, 0, 4])
-    return Scenario((model,), episodes=200, turns=("ask",) * 2, remote_workers=workers, tick=0.25, is_calm=True)
+    where = {"remote_workers": workers, "startup_lag": rng.choice([0, 1]) * bool(workers)}
+    return Scenario((model,), episodes=200, turns=("ask",) * 2, tick=0.25, is_calm=True, **where)
 
 
 def _rough(rng):
@@ -88,7 +92,10 @@ def _rough(rng):
 
     outage_seconds = rng.choice([0, 0, 0, 0, 3, 30, 30, 600, 3000, 10_000])
     models = tuple(_rough_model(rng, name, outage_seconds) for name in rng.choice(["a", "a", "ab"]))
-    episodes, workers = rng.randint(2, 14) // len(models), rng.choice([0, 0, 1, 2, 4])
+    if rng.random() < 0.3:
+        for model in models:
+            model.api["pool"] = "shared"
+    episodes, workers = sometimes(0.03, 50, rng.randint(2, 14)) // len(models), rng.choice([0, 0, 1, 2, 4])
     turns = tuple(rng.choices(["ask", "gather", "step", "cancel", "judge"], [5, 1, 2, 1, 1], k=rng.randint(1, 4)))
     turns += ("ask",)
     quirks = ["poison", "forbidden", "rejected", "refused", "raises", "hangs", *["kills"] * bool(workers)]
@@ -112,18 +119,21 @@ def _rough(rng):
         tick=tick,
         remote_workers=workers,
         lag=rng.choice([0.002, 0.05]),
+        startup_lag=sometimes(0.2 * bool(workers), rng.uniform(0, 5)),
         crashes=sometimes(0.85, rng.randint(1, 36)),
         write_failures=sometimes(0.2, rng.randint(1, 2)),
         stops=sometimes(0.3, rng.randint(1, 3)),
         worker_deaths=sometimes(0.5 * bool(workers), rng.randint(1, 4)),
         lost_messages=sometimes(0.3 * bool(workers), rng.randint(1, 2)),
+        drains=sometimes(0.2 * bool(workers), 1),
+        slow_compactions=sometimes(0.1, 1),
     )
 
 
 def _rough_model(rng, name, outage_seconds):
     model = Model(name, {"timeout": rng.choice([5.0, 20.0])}, latency=rng.choice([0.02, 0.3, 2.0]))
     if outage_seconds:
-        kinds, start = ["503", "503", "reset", "timeout", "unreachable", "loading"], 0
+        kinds, start = ["503", "503", "reset", "timeout", "unreachable", "loading", "429", "no credit"], 0
         for _ in range(rng.randint(0, 2)):
             start += rng.uniform(0, 6)
             model.outages += (Outage(rng.choice(kinds), start, outage_seconds * rng.uniform(0.3, 1)),)

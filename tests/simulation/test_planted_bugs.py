@@ -15,10 +15,15 @@ from simulation.world import QUICK_SEEDS, simulate
 
 
 def assert_caught(words):
-    with pytest.raises(Broken, match=words) as caught:
-        for seed in QUICK_SEEDS:
+    """One bug can break several promises, so go on until the check that is meant for it objects."""
+    for seed in QUICK_SEEDS:
+        try:
             simulate(seed)
-    assert f"--seed={seed}" in caught.value.__notes__[0]
+        except Broken as broken:
+            assert f"--seed={seed}" in broken.__notes__[0]
+            if words in str(broken):
+                return
+    pytest.fail(f"No run said: {words}")
 
 
 def test_a_resume_that_forgets_recorded_replies_is_caught(monkeypatch):

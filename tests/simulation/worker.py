@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from episweep.providers.wire import Answer, Limits
 from episweep.storage.records import Asked, Ended, Stepped
-from episweep.worker.protocol import Cancelled, Done, StepStarted
+from episweep.worker.protocol import Cancelled, Done, StepEnded, StepStarted
 from simulation import task
 from simulation.provider import Prompt
 
@@ -26,6 +26,7 @@ class Request:
     episode: "Episode"
     model: str
     key: str
+    size: int
     sampling: str
     answer: Answer | None = None
     is_cancelled: bool = False
@@ -38,7 +39,7 @@ class Episode:
     def __init__(self, worker, start):
         self.id, self.is_alive = start.episode, True
         self._worker, self._world = worker, worker.world
-        self._recorded = {each.key: each.answer for each in start.recorded}
+        self._recorded = {each.key: each.step or each.answer for each in start.recorded}
         self._playing = task.play(self._world.scenario, worker.cells[start.cell].model, start.seed)
         self._asked = {}  # the serials of the calls that it waits for, by key
         self._needed = {}  # their answers, as they come
@@ -53,10 +54,10 @@ class Episode:
         if type(action) is task.Ask:
             self._ask(action)
         elif type(action) is task.Step and action.key in self._recorded:
-            self.go_on([self._recorded[action.key].text])
+            self.go_on([self._recorded[action.key].result])
         elif type(action) is task.Step:
             self._worker.post(StepStarted(self.id, "work"))
-            self._world.clock.after(action.seconds, self, self._end_step, action.key)
+            self._world.clock.after(action.seconds, self, self._worker.end_step, self, action.key)
         elif action == "raises":
             self.end(cause="exception", error="ValueError")
         elif action == "hangs":
@@ -64,13 +65,11 @@ class Episode:
         else:
             self._world.clock.after(0, self, self._worker.die)
 
-    def _end_step(self, key):
-        self._worker.post(Stepped(self.id, key, "work", key))
-        self.go_on([key])
-
     def _ask(self, ask):
         self._needed = {key: self._recorded.get(key) for key in ask.keys[: ask.needed]}
-        self._asked = {key: self._worker.ask(self, ask.model, key) for key in ask.keys if key not in self._recorded}
+        size = _PROMPT_BYTES + self._world.scenario.prompt_growth * len(self._sources)
+        unanswered = [key for key in ask.keys if key not in self._recorded]
+        self._asked = {key: self._worker.ask(self, ask.model, key, size) for key in unanswered}
         self._end_turn()
 
     def receive(self, key, answer):
@@ -110,6 +109,7 @@ class Worker:
         self.cells, self.episodes, self.requests = {}, {}, {}
         self._send, self._on_death = send, on_death
         self._reports = []
+        self._steps = {}  # the episode and result of each step that waits for its release
         self._serials = itertools.count()
         self._sampling = json.dumps({"max_tokens": world.scenario.max_tokens}, separators=(",", ":"))
         self._quotas_seen = {}
@@ -122,7 +122,11 @@ class Worker:
         for serial, answer in orders.answers:
             requests[serial].answer = answer
         for serial in orders.releases:
-            if not (request := requests.pop(serial)).is_cancelled:
+            if serial in self._steps:
+                episode, result = self._steps.pop(serial)
+                if episode.is_alive:
+                    episode.go_on([result])
+            elif not (request := requests.pop(serial)).is_cancelled:
                 request.episode.receive(request.key, request.answer)
         for serial, sampling in orders.samplings:
             requests[serial].sampling = sampling
@@ -138,12 +142,16 @@ class Worker:
         for serial in orders.drops:
             requests.pop(serial).is_sending = False
 
-    def ask(self, episode, model, key):
+    def ask(self, episode, model, key, size):
         serial = next(self._serials)
-        self.requests[serial] = Request(episode, model, key, self._sampling)
-        what = [("user", key, None)], [0], self._sampling, _PROMPT_BYTES, None, False
+        self.requests[serial] = Request(episode, model, key, size, self._sampling)
+        what = [("user", key, None)], [0], self._sampling, size, None, False
         self.post(Asked(episode.id, serial, "agent", "agent", model, key, *what, defaults=("max_tokens",)))
         return serial
+
+    def end_step(self, episode, key):
+        self._steps[serial := next(self._serials)] = episode, key
+        self.post(StepEnded(episode.id, serial, Stepped(episode.id, key, "work", key)))
 
     def cancel(self, serial):
         if request := self.requests.get(serial):
@@ -153,11 +161,11 @@ class Worker:
     def _take_grant(self, serial, probe):
         request, clock = self.requests[serial], self.world.clock
         assert not request.is_sending, f"{request.key} is granted while it is in flight."
-        if request.is_cancelled:
+        if request.is_cancelled and not probe:
             self.post(Done(serial, Answer("cancelled"), 0.0))
             return
         request.is_sending = True
-        key, size = ("probe", _PROBE_BYTES) if probe else (request.key, _PROMPT_BYTES)
+        key, size = ("probe", _PROBE_BYTES) if probe else (request.key, request.size)
         prompt = Prompt(request.model, request.episode.id, key, size, limit_of(probe or request.sampling))
         if self._warm_at is None:
             self._warm_at = clock.now + self.world.scenario.startup_lag

@@ -1,6 +1,6 @@
 """Builds what the core is to play, from the scenario and the disk alone."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 from episweep.core.quota import Quota
 from episweep.core.routes import QuotaPool, Route
@@ -19,10 +19,11 @@ def episode_id(model, seed):
 
 
 def build(scenario, disk):
-    """Each model has one cell, in a lane of its own. The first model is also the judge."""
-    routes = {model.name: _route(model) for model in scenario.models}
+    """Each model has one cell, and cells with the same quotas share a lane. The first model is also the judge."""
+    pools = {}
+    routes = {model.name: _route(model, pools) for model in scenario.models}
     judges = [scenario.models[0].name] * ("judge" in scenario.turns)
-    lanes, states = [], []
+    pending, states = defaultdict(list), []
     for name in routes:
         was = [disk.state(episode_id(name, seed)) for seed in range(scenario.episodes)]
         states += was
@@ -31,17 +32,25 @@ def build(scenario, disk):
             cell = Cell(name, name, "task", name, {}, {}, {each: {} for each in used}, None, {})
             progress = CellProgress(cell, used, {}, len(todo), scenario.max_calls)
             progress.first_failures = None if "ok" in was else []
-            pending = [PendingEpisode(progress, "", seed, was[seed]) for seed in todo]
-            begun = deque(each for each in pending if each.was != "new")
-            lanes.append(Lane([progress], begun, iter([each for each in pending if each.was == "new"])))
+            quotas = frozenset(route.pool for route in used.values())
+            pending[quotas] += [PendingEpisode(progress, "", seed, was[seed]) for seed in todo]
+    lanes = [*map(_lane, pending.values())]
     served = {(row.episode_id.partition("-")[0], row.model): {"v1"} for row in disk.calls if row.status == "ok"}
     failed = sum(state in ("final", "raised", "failed") for state in states)
     counts = len(states), states.count("ok"), failed
     return Workload(lanes, scenario.concurrency, *counts, episode_timeout=scenario.episode_timeout, served=served)
 
 
-def _route(model):
+def _lane(pending):
+    cells = list(dict.fromkeys(each.progress for each in pending))
+    pending.sort(key=lambda each: each.seed)
+    begun = deque(each for each in pending if each.was != "new")
+    return Lane(cells, begun, iter([each for each in pending if each.was == "new"]))
+
+
+def _route(model, pools):
     endpoint = Endpoint(f"openai/{model.name}", "native", "http://localhost/v1")
     route = Route(model.name, endpoint.model, Api(**model.api), endpoint, _PRICE)
-    route.pool = QuotaPool(model.name, Quota(route.stated, route.api.max_in_flight))
+    name = route.api.pool or model.name
+    route.pool = pools.setdefault(name, QuotaPool(name, Quota(route.stated, route.api.max_in_flight)))
     return route
