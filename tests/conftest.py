@@ -26,6 +26,14 @@ os.fsync = os.fstat
 SDK_TESTS = ("/providers/", "/endpoint/", "/test_server_sdks.py", "/test_fast_server.py", "gateway", "litellm")
 # These share the runs of `support.reading`.
 READING_TESTS = ("/orchestrator/reports/", "/orchestrator/viewer/")
+# How long the core waits is tested in the simulation. A quick test's `lab.run` need not sit through it.
+NO_WAITS = {
+    "retries._FIRST_BACKOFF": 0.002,
+    "quota._FIRST_PAUSE": 0.002,
+    "pace._FIRST_RATE": 1000.0,
+    "batches._QUIET": 0.03,
+    "forbidden._QUIET": 0.05,
+}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -69,8 +77,10 @@ def cases():
 
 
 @pytest.fixture
-def lab(tmp_path, request):
+def lab(tmp_path, request, monkeypatch):
     starts_afresh = any(map(request.node.get_closest_marker, ["slow", "ray"]))
+    for name, value in () if starts_afresh else NO_WAITS.items():
+        monkeypatch.setattr(f"episweep.core.{name}", value)
     with Lab(tmp_path, forks=not starts_afresh) as lab:
         yield lab
 

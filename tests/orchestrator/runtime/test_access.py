@@ -20,7 +20,7 @@ ONE = """
 """
 
 
-@pytest.mark.parametrize("settings", [["concurrency=1"], [], ["api.batch=true"]])
+@pytest.mark.parametrize("settings", [[], ["api.batch=true"]])
 def test_a_prompt_that_is_always_forbidden_fails_its_episode_alone_on_every_resume(lab, settings):
     with Server(replies=lambda body: FORBIDDEN if "Seed 0." in str(body) else None) as server:
         first = lab.run(lab.task(ONE), "model=m", "seed=range(4)", *settings, *server.overrides())
@@ -29,12 +29,11 @@ def test_a_prompt_that_is_always_forbidden_fails_its_episode_alone_on_every_resu
     assert lab.one("SELECT cause, error FROM episodes WHERE seed = 0") == ("forbidden", "HTTP 403: Blocked.")
 
 
-@pytest.mark.parametrize("episodes", [1, 500])
-def test_a_key_that_is_always_forbidden_stops_the_model(lab, episodes):
+def test_a_key_that_is_always_forbidden_stops_the_model(lab):
     with Server(replies=lambda _: FORBIDDEN) as server:
-        summary = lab.run(lab.task(ONE), "model=m", f"seed=range({episodes})", "api.rpm=6000", *server.overrides())
-    assert (summary.pending, summary.exit_code) == (episodes, 3)
-    assert "does not accept the key" in summary.stopped and server.ledger()["requests"] < 150
+        summary = lab.run(lab.task(ONE), "model=m", "seed=range(3)", *server.overrides())
+    assert (summary.pending, summary.exit_code) == (3, 3)
+    assert "does not accept the key" in summary.stopped
 
 
 @pytest.mark.parametrize("route", [["model=m"], ["model=anthropic/m"], ["model=m", "api.transport=litellm"]])

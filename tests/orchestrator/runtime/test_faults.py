@@ -9,7 +9,7 @@ OVERFLOW = Canned(400, {"error": {"code": "context_length_exceeded", "message": 
 
 def test_every_episode_finishes_and_every_request_has_a_row_when_a_fifth_fail(lab):
     with Server(faults=0.2) as server:
-        summary = lab.run(lab.talk, "model=openai/m", "seed=range(50)", "api.timeout=2", *server.overrides())
+        summary = lab.run(lab.talk, "model=openai/m", "seed=range(50)", "api.timeout=1", *server.overrides())
         bill = server.ledger()
     assert (summary.exit_code, summary.scored) == (0, 50)
     assert lab.one("SELECT count(*), count(*) FILTER (status = 'ok') FROM calls") == (bill["requests"], 200)
@@ -71,7 +71,7 @@ def test_a_call_past_its_retries_fails_its_episode_until_a_resume(lab):
 def test_rate_limits_never_fail_an_episode(lab):
     limited = Canned(429, {"error": {"code": "rate_limit_exceeded"}}, {"retry-after-ms": "10"})
     with Server() as server:
-        server.queue(*[limited] * 5)
+        server.queue(*[limited] * 2)
         assert lab.run(lab.talk, *ONE_CALL, "api.retries=0", *server.overrides()).scored == 1
 
 

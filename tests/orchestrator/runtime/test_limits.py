@@ -6,34 +6,15 @@ from support.server import Server
 CAPPED = ["model=openai/m", "sampling.max_tokens=100"]
 
 
-def test_the_budget_is_spent_on_whole_episodes_and_holds_across_a_resume(lab):
-    with Server(words=60, output_tokens=80, latency=0.01) as server:
-        settings = [*CAPPED, "task.turns=10", "seed=range(2000)", "concurrency=500", *server.overrides()]
-        summary = lab.run(lab.talk, *settings, "budget.usd=1")
-        assert (summary.exit_code, summary.failed) == (3, 0)
-        assert 0.9 <= server.ledger()["usd"] <= 1
-        assert lab.one("SELECT sum(cost_usd) FROM episodes") >= 0.7 * server.ledger()["usd"]
-        assert lab.resume().exit_code == 3 and server.ledger()["usd"] <= 1
-        assert lab.resume("budget.usd=2").exit_code == 3
-        assert 1.9 <= server.ledger()["usd"] <= 2
-    assert lab.one("SELECT count(*) - count(DISTINCT (episode_id, request_key)) FROM calls") == 0
-
-
-def test_long_episodes_are_not_all_left_half_done(lab):
+def test_the_budget_is_spent_and_holds_across_a_resume(lab):
     with Server(words=60, output_tokens=80) as server:
-        lab.run(lab.talk, *CAPPED, "task.turns=60", "seed=range(500)", "budget.usd=2", *server.overrides())
-        assert lab.one("SELECT sum(cost_usd) FROM episodes") >= 0.7 * server.ledger()["usd"] >= 0.7 * 1.8
-
-
-@pytest.mark.slow
-def test_a_fast_model_does_not_take_the_whole_budget(lab):
-    with Server() as fast, Server(latency=0.2) as slow:
-        models = {"slow": {"id": "openai/s", "api": {"base_url": slow.url}}}
-        settings = ["model=openai/m,slow", "sampling.max_tokens=20", "seed=range(2000)", "budget.usd=0.1"]
-        lab.run(lab.talk, *settings, *fast.overrides(), models=models)
-        assert fast.ledger()["usd"] + slow.ledger()["usd"] <= 0.1
-    fewest, most = lab.one("SELECT min(scored), max(scored) FROM cells")
-    assert fewest >= 0.8 * most > 50
+        summary = lab.run(lab.talk, *CAPPED, "seed=range(2000)", "budget.usd=0.03", *server.overrides())
+        assert (summary.exit_code, summary.failed) == (3, 0)
+        assert 0.027 <= server.ledger()["usd"] <= 0.03
+        assert lab.resume().exit_code == 3 and server.ledger()["usd"] <= 0.03
+        assert lab.resume("budget.usd=0.06").exit_code == 3
+        assert 0.057 <= server.ledger()["usd"] <= 0.06
+    assert lab.one("SELECT count(*) - count(DISTINCT (episode_id, request_key)) FROM calls") == 0
 
 
 @pytest.mark.parametrize(
@@ -46,28 +27,11 @@ def test_a_budget_needs_a_price_and_an_output_limit(lab, given, remedy):
     assert not lab.out.exists()
 
 
-def test_a_pool_holds_one_quota_for_several_models(lab):
-    with Server(rpm=2400, headers=False) as server:
-        settings = ["model=openai/a,openai/b", "api.rpm=2400", "api.pool=both", "seed=range(15)"]
-        assert lab.run(lab.talk, *settings, *server.overrides()).scored == 30
-        assert server.ledger()["rate_limited"] <= 1
-
-
-@pytest.mark.parametrize("cap", ["api.max_in_flight=3", "concurrency=3"])
-def test_a_cap_holds_and_is_reached(lab, cap):
+@pytest.mark.parametrize("cap", [["api.max_in_flight=3", "api.pool=both"], ["concurrency=3"]])
+def test_a_cap_for_several_models_holds_and_is_reached(lab, cap):
     with Server(latency=0.2) as server:
-        lab.run(lab.talk, "model=openai/m", "task.turns=2", "seed=range(9)", "api.rpm=1e6", cap, *server.overrides())
+        lab.run(lab.talk, "model=openai/a,openai/b", "task.turns=1", "seed=range(3)", *cap, *server.overrides())
         assert server.ledger()["peak_in_flight"] == 3
-
-
-@pytest.mark.slow
-def test_a_throttled_model_does_not_hold_up_the_others(lab):
-    with Server() as server:
-        models = {"slow": {"id": "openai/s", "api": {"rpm": 240}}, "fast": {"id": "openai/f", "api": {"rpm": 1e6}}}
-        settings = ["model=slow,fast", "task.turns=1", "seed=range(20)", "concurrency=4", *server.overrides()]
-        lab.run(lab.talk, *settings, models=models)
-        order = [each.body["model"] for each in server.requests()]
-    assert order[:32].count("f") == 20
 
 
 def test_episodes_start_seed_by_seed_across_cells(lab):

@@ -25,10 +25,8 @@ def test_the_cap_holds_when_billed_replies_are_spoiled(lab, model):
         settings = f"model={model}", "sampling.max_tokens=500", "budget.usd=0.04", stream
         summary = lab.run(lab.task(ONE), *settings, *QUICK, *server.overrides())
     assert summary.exit_code == 3 and 0.03 < server.ledger()["usd"] <= 0.04
-    assert lab.one("SELECT count(*) FILTER (status != 'ok'), count(*) FILTER (cost_usd = 0) FROM calls") == (
-        server.ledger()["spoiled"],
-        0,
-    )
+    counts = lab.one("SELECT count(*) FILTER (cause != 'probe'), count(*) FILTER (cost_usd = 0) FROM calls")
+    assert counts == (server.ledger()["spoiled"], 0)
 
 
 @pytest.mark.parametrize("model", FORMATS)

@@ -248,7 +248,7 @@ def test_a_task_that_prints_to_a_closed_pipe_does_not_fail(lab):
 
 def test_the_time_left_is_that_of_the_slowest_model(lab):
     with Server() as server:
-        models = ["model=openai/fast,openai/slow", "models.openai/slow.api.rpm=60", "models.openai/fast.api.rpm=60000"]
-        lab.start("run", lab.talk, "task.turns=1", *models, "seed=range(600)", f"out={lab.out}", *server.overrides())
-        server.wait_for("billed", 603)
-        until(lambda: 300 < (status(lab.out)["seconds_left"] or 0) < 1200, seconds=30)
+        models = ["model=openai/fast,openai/slow", "models.openai/slow.api.rpm=300", "models.openai/fast.api.rpm=60000"]
+        lab.start("run", lab.talk, "task.turns=1", *models, "seed=range(300)", f"out={lab.out}", *server.overrides())
+        server.wait_for("billed", 305)
+        until(lambda: 30 < (status(lab.out)["seconds_left"] or 0) < 120, seconds=30)
