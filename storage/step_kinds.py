@@ -5,9 +5,10 @@ TOOL = "tool"  # runs again in a replay
 ONCE = "once"  # a tool that does not
 SANDBOX = "sandbox"
 SLEEP = "sleep"  # ended while another branch was waiting too
+THREAD = "thread"  # work in `asyncio.to_thread` that did so
 TIMEOUT = "timeout"
 CALL = "call"  # the task gave up on a call, or took up a reply that it had had no use for
-REWIND = "rewind"  # its result lists the keys of earlier rows that the episode's course no longer holds
+REWIND = "rewind"  # takes earlier rows out of the episode's course; see `replay.rewind_row`
 CHECK = "check"  # the episode was replayed when it ended, and that went otherwise
 
 OK, ERROR, CANCELLED = "ok", "error", "cancelled"

@@ -8,7 +8,7 @@ from episweep.providers.wire import Answer, Endpoint
 
 _LONGEST_ERROR = 1000
 # Local servers take placeholders such as "EMPTY", "anything" or "12345678", and a reply may well use that word.
-_REAL_KEY = re.compile(r".{20}|(?=.*\d)(?=.*[A-Za-z]).{8}")
+REAL_KEY = re.compile(r".{20}|(?=.*\d)(?=.*[A-Za-z]).{8}")
 SECRET_NAME = re.compile(
     r"(^|[-_])(api_?)?(key|token|secret|password|credentials?|authorization|cookie)($|[-_])|^(sig|signature|code|auth)$",
     re.IGNORECASE,
@@ -32,7 +32,7 @@ class Scrubber:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._in_errors = sorted({secret for secret in secrets if len(secret) > 3}, key=len, reverse=True)
-        self._in_replies = list(filter(_REAL_KEY.match, self._in_errors))
+        self._in_replies = list(filter(REAL_KEY.match, self._in_errors))
 
     def __call__(self, answer: Answer) -> Answer:
         if answer.error is not None:

@@ -33,7 +33,7 @@ class NewCall(NamedTuple):
 
 
 def without_advice(error: str) -> str:
-    return error.removesuffix(CALL_ADVICE).removesuffix(METRIC_ADVICE).strip()
+    return error.removesuffix(CALL_ADVICE).strip()
 
 
 def of_texts(was: str, now: str) -> str:

@@ -2,45 +2,35 @@
 
 import asyncio
 import time
-import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple, cast
 
 from episweep.authoring.episode import Case, Episode
-from episweep.errors import ContextOverflow, Refusal, Unscorable
-from episweep.storage.records import Asked, Ended, Stepped
-from episweep.storage.step_kinds import CHECK, ERROR, STEP
-from episweep.worker import differences, generators, state, step_errors, values
+from episweep.errors import Unscorable
+from episweep.storage.records import Asked, Ended
+from episweep.storage.step_kinds import STEP
+from episweep.worker import differences, failures, generators, self_check, state, values
 from episweep.worker.channel import AgentChannel, MuteReply, Request
 from episweep.worker.crashes import CrashLog
 from episweep.worker.differences import NewCall
 from episweep.worker.inbox import Inbox, Journal
 from episweep.worker.prompts import Prompts
-from episweep.worker.protocol import Checking, LookUp, Muted, Start, StoredCall, Warned
+from episweep.worker.protocol import LookUp, Muted, Start, StoredCall, Warned
 from episweep.worker.replay import Divergence, Replay, rewind_row
 from episweep.worker.resources import WorkerResources
 from episweep.worker.steps import Steps, in_step
 from episweep.worker.threads import Threads
 from episweep.worker.timers import Timers
 from episweep.worker.waits import EpisodeTasks
-from episweep.worker.watchdog import EpisodeOverdue, Watchdog
+from episweep.worker.watchdog import Watchdog
 
-_CAUSES = {
-    Refusal: "refusal",
-    ContextOverflow: "context_overflow",
-    Unscorable: "unscorable",
-    EpisodeOverdue: "episode_timeout",
-}
 _KILLED = (
     "The process died 3 times while this episode's code was running. Look for os._exit, a crash in a library or a lack "
     "of memory. To play it again, add accept_changes=true, or use engine=ray, where only a worker would die."
 )
-_OVERDUE = "Its code held the event loop for longer than episode_timeout. If meant, raise that."
-# So many of a task's first episodes on a worker are replayed when they end, if they had steps, and for at most so long.
-_CHECKED_EPISODES, _CHECK_SECONDS = 8, 30.0
 
 
 class WorkerServices(NamedTuple):
@@ -53,6 +43,7 @@ class WorkerServices(NamedTuple):
     journal: Journal
     end: Callable[[Ended], None]
     started: Counter[Any]
+    is_moving: Callable[[], bool]
 
 
 class RunningEpisode:
@@ -74,7 +65,8 @@ class RunningEpisode:
         self._explain: Callable[[StoredCall | None], None] | None = None
         self._tasks = [worker.watchdog.follow(self.inbox.tasks, self._run())]
         if start.recorded or start.offline:
-            self.replay = Replay(start.recorded, self.inbox, start.offline, self._diverge, self._repeat_step)
+            callbacks = self._diverge, self._repeat_step, self._is_lent
+            self.replay = Replay(start.recorded, self.inbox, start.offline, *callbacks)
             self._tasks.append(asyncio.Task(self.replay.run()))
 
     async def _run(self) -> None:
@@ -98,7 +90,7 @@ class RunningEpisode:
         cell = self.cell = self.resources.cell(start.cell)
         generators.current.set(generators.Generators(f"{start.seed}/global"))
         state.temporary.set(self.temporary)
-        if not self.replay and self._worker.started[cell.task] < _CHECKED_EPISODES:
+        if not self.replay and self._worker.started[cell.task] < self_check.EPISODES:
             self._worker.started[cell.task] += 1
             self.inbox.kept = []
         case = start.case and Case(*start.case)
@@ -112,37 +104,16 @@ class RunningEpisode:
             self.abort("diverged", f"{difference} {differences.METRIC_ADVICE}")
         else:
             if self.inbox.kept and self._steps.skips_work and not self._steps.changes_state:
-                await self._check_replay(ended)
+                self._stop()
+                self._tasks = [cast("asyncio.Task[None]", asyncio.current_task())]
+                await self_check.SelfCheck(self._start_twin, self.post, self.warn).run(ended)
             self._end(ended)
 
-    async def _check_replay(self, ended: Ended) -> None:
-        """Replay this episode at once. If that goes otherwise, so might the replay of one that was interrupted."""
-        self._stop()
-        self.post(Checking(self.id))
-        outcome: asyncio.Future[Ended] = self.loop.create_future()
-        journal = Journal(lambda report: self.post(report) if type(report) is LookUp else None, lambda _, go: go())
-        services = self._worker._replace(journal=journal, end=outcome.set_result)
-        start = Start(
-            self.id,
-            self.start.cell,
-            self.start.seed,
-            self.start.case,
-            self.inbox.kept or [],
-            offline=True,
-            expected=ended.metrics,
-        )
-        twin = RunningEpisode(services, start)
-        self._explain, self._tasks = twin.explain, [cast("asyncio.Task[None]", asyncio.current_task())]
-        try:
-            await asyncio.wait([outcome], timeout=_CHECK_SECONDS)
-        finally:
-            twin.abort("aborted", "")
-        if (result := outcome.result()).cause not in (None, "aborted"):
-            finding = differences.without_advice(result.error or "")
-            error = f"The task does not replay: {self.id} went otherwise when its steps were skipped. {finding}"
-            self.post(Stepped(self.id, "", CHECK, None, CHECK, ERROR, error=error))
-            consequence = "An episode that is interrupted after a step will fail, and not be scored on stale state."
-            self.warn(f"{error} {consequence} {differences.STATE_ADVICE}", "unfaithful")
+    def _start_twin(self, journal: Journal, end: Callable[[Ended], None]) -> "RunningEpisode":
+        start = Start(self.id, self.start.cell, self.start.seed, self.start.case, self.inbox.kept or [], offline=True)
+        twin = RunningEpisode(self._worker._replace(journal=journal, end=end), start)
+        self._explain = twin.explain
+        return twin
 
     def _check_that_all_spoke(self) -> None:
         """A task that never asked whether its replies were cut off has scored an agent that did not get to speak."""
@@ -153,21 +124,17 @@ class RunningEpisode:
                 )
 
     def _fail(self, error: BaseException) -> None:
-        frames = error.__traceback__.tb_next if error.__traceback__ else None
-        details = "".join(traceback.format_exception(type(error), error, frames))
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        cause = next((cause for kind, cause in _CAUSES.items() if isinstance(error, kind)), "exception")
-        if cause == "exception" and not self.start.offline and self._came_from_record(error):
-            self.inbox.note(rewind_row(self.id))
-        line, hide = _OVERDUE if cause == "episode_timeout" else step_errors.summary(error), self.resources.hide_keys
-        self._end(Ended(self.id, time.time(), cause=cause, error=hide(line)[:2000], traceback=hide(details)[-20_000:]))
+        ended = failures.ending(self.id, error, self.resources.hide_keys)
+        if ended.cause == "exception" and not self.start.offline:
+            self._allow_retry(list(failures.chain(error)))
+        self._end(ended)
 
-    def _came_from_record(self, error: BaseException) -> bool:
-        """Whether a step's error or a timeout ended the episode. If so, a resume is to try that again."""
-        is_timeout = any(isinstance(each, TimeoutError | asyncio.CancelledError) for each in _causes(error))
-        is_steps = any(each is failure for each in _causes(error) for failure in self._steps.failures)
-        return is_steps or (is_timeout and (self.inbox.has_rows or self.replay is not None))
+    def _allow_retry(self, errors: list[BaseException]) -> None:
+        """If a step's error or a timeout ended the episode, a resume is to try that again."""
+        steps = [key for key, failure in self._steps.failures.items() if any(each is failure for each in errors)]
+        is_timeout = any(isinstance(each, TimeoutError | asyncio.CancelledError) for each in errors)
+        if steps or (is_timeout and (self.inbox.has_rows or self.replay)):
+            self.inbox.note(rewind_row(self.id, since=steps[-1] if steps else ""))
 
     def _diverge(self, divergence: Divergence) -> None:
         """End the episode, as soon as the recorded request is at hand to show the difference."""
@@ -250,10 +217,20 @@ class RunningEpisode:
     def shared_state(self) -> Iterable[Any]:
         """What was there before the episode began, and outlasts it."""
         cell, case = self.cell, self.start.case
-        return [cell.params, cell.inputs, case and case[1], *state.variables(cell.task.play).values()]
+        outer = [*state.variables(cell.task.play).values(), *self.task_globals().values()]
+        return [cell.params, cell.inputs, case and case[1], *outer, *self._worker.threads.shared_objects()]
+
+    def _is_lent(self, lock: Any, outer: Iterable[Any]) -> bool:
+        if lock not in self._locks:
+            self._locks[lock] = state.reaches([*self.shared_state(), *outer], lock)
+        return self._locks[lock] and self._worker.is_moving()
 
     def task_globals(self) -> Mapping[str, Any]:
-        return getattr(self.cell.task.play, "__globals__", {})
+        return state.globals_of(self.cell.task.play)
+
+    @cached_property
+    def _locks(self) -> dict[Any, bool]:
+        return {}
 
     @cached_property
     def _steps(self) -> Steps:
@@ -286,9 +263,3 @@ class RunningEpisode:
 
     async def shared(self, key: Hashable, load: Callable[[], Any]) -> Any:
         return await self._steps.shared(key, load)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__

@@ -1,8 +1,10 @@
 """Makes the global generators of `random` and NumPy follow the episode whose code is running.
 
 Their functions are replaced by ones that look for the episode in the context. Outside an episode they act as before.
+`asyncio.as_completed` is replaced too, since it starts its coroutines in a random order.
 """
 
+import asyncio
 import random
 import sys
 from collections.abc import Callable
@@ -59,7 +61,18 @@ def _replace_functions() -> dict[int, Callable[..., Any]]:
                 setattr(module, name, replacement)
     # A library that took `shuffle` or `choice` earlier holds a method of this object, which draws through these two.
     vars(random._inst).update(random=random.random, getrandbits=random.getrandbits)
+    replacements[id(asyncio.as_completed)] = asyncio.as_completed = _starting_in_order(asyncio.as_completed)
     return replacements
+
+
+def _starting_in_order(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def as_completed(fs: Any, **keywords: Any) -> Any:
+        if current.get() and not asyncio.isfuture(fs):
+            fs = list(map(asyncio.ensure_future, dict.fromkeys(fs)))
+        return original(fs, **keywords)
+
+    return as_completed
 
 
 def _following(original: Callable[..., Any], module: str, kind: str, name: str) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ class Journal(NamedTuple):
 
 
 class Inbox:
-    """`timers` counts the episode's timers that may yet fire. If `kept` is a list, it gets a copy of the record."""
+    """`timers` counts the timers and threads that may yet end. If `kept` is a list, it gets a copy of the record."""
 
     __slots__ = ("_journal", "_pump", "_queue", "has_rows", "is_closed", "kept", "tasks", "timers")
 

@@ -8,16 +8,16 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
 import msgspec
 
 from episweep.storage.records import Stepped
-from episweep.storage.step_kinds import CALL, CANCELLED, CHECK, OK, ONCE, REWIND, SANDBOX, SLEEP, STEP, TIMEOUT
+from episweep.storage.step_kinds import CALL, CANCELLED, CHECK, OK, ONCE, REWIND, SANDBOX, SLEEP, STEP, THREAD, TIMEOUT
 from episweep.worker.inbox import Inbox
 from episweep.worker.protocol import Recorded
-from episweep.worker.waits import Wait
+from episweep.worker.waits import IsLent, Wait
 
 # How long a replay that is stuck waits for what its tasks wait for, before it tries another way on.
 _PATIENCE = {Wait.INSIDE: 0.0, Wait.UNKNOWN: 10.0, Wait.WORK: 600.0}
@@ -58,9 +58,10 @@ class Replay:
         offline: bool,
         diverged: Callable[[Divergence], None],
         repeats: Callable[[Divergence], None],
+        is_lent: IsLent,
     ) -> None:
         self._left, self._spare = _sort_out(rows)
-        self.has_outside_caller = False
+        self.has_outside_caller, self._is_lent = False, is_lent
         self._inbox, self._offline, self._diverged, self._repeats = inbox, offline, diverged, repeats
         self._claims: dict[str, Claim] = {}
         self._timers: list[tuple[asyncio.TimerHandle, bool]] = []
@@ -78,7 +79,8 @@ class Replay:
             self._go_live(key, claim)
         else:
             self._claims[key] = claim
-            self._stir()
+            # A heartbeat is no progress, or a replay that has diverged would wait for ever.
+            self._stir(is_progress=claim.kind not in (SLEEP, TIMEOUT))
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -121,8 +123,9 @@ class Replay:
         self._is_over = True
         self._release(list(self._claims))
 
-    def _stir(self) -> None:
-        self._news_at = time.monotonic()
+    def _stir(self, is_progress: bool = True) -> None:
+        if is_progress:
+            self._news_at = time.monotonic()
         self._news.set()
 
     def _is_due(self, key: str) -> bool:
@@ -152,18 +155,20 @@ class Replay:
     def _unstick(self) -> bool:
         """The episode is at rest, and has not claimed what comes next. Try the ways on, the most harmless first."""
         held = {key: claim for key, claim in self._claims.items() if key not in self._left and not claim.future.done()}
-        if sleeps := [key for key, claim in held.items() if claim.kind == SLEEP]:
-            return self._release(sleeps)
+        ended = [key for key, claim in held.items() if claim.kind in (SLEEP, THREAD)]
+        if ended and not self._awaits_thread():
+            return self._release(ended)
         due = next((key for key in self._left if self._is_due(key)), None)
         uncancelled = not due and any(key in self._left for key in self._claims)
-        if not (due and self._is_out_of_order) and time.monotonic() - self._news_at < self._patience(uncancelled):
+        if not (due and self._is_out_of_order) and time.monotonic() - self._news_at < self._patience(due, uncancelled):
             return False
         if due:
             self._is_out_of_order = True
             self._deliver(due)
             return True
-        if steps := [key for key, claim in held.items() if claim.kind not in (CALL, TIMEOUT)]:
-            return self._release(steps)
+        if any(claim.kind not in (CALL, TIMEOUT) for claim in held.values()):
+            # New steps may hang, so the timeouts around them start too.
+            return self._release([key for key, claim in held.items() if claim.kind != CALL])
         calls = [claim for claim in held.values() if claim.kind == CALL]
         if (timeouts := [key for key, claim in held.items() if claim.kind == TIMEOUT]) and (uncancelled or not calls):
             return self._release(timeouts)
@@ -174,8 +179,17 @@ class Replay:
             return True
         return False
 
-    def _patience(self, awaits_cancellation: bool) -> float:
-        wait = self._inbox.tasks.waits_for()
+    def _kind(self, key: str) -> str:
+        return row.kind if (row := self._left[key].step) else CALL
+
+    def _awaits_thread(self) -> bool:
+        """Whether the end of a thread comes next in the record, and one is running."""
+        return self._kind(next(iter(self._left))) == THREAD and self._inbox.tasks.waits_for(None) is Wait.WORK
+
+    def _patience(self, due: str | None, awaits_cancellation: bool) -> float:
+        # A rate limiter holds its lock through a sleep that the record may have elsewhere, or not at all.
+        may_hold_lock = due and SLEEP in (self._kind(due), self._kind(next(iter(self._left))))
+        wait = self._inbox.tasks.waits_for(None if may_hold_lock else self._is_lent)
         if self.has_outside_caller:  # The thread or process may itself be waiting for a call that is held.
             wait = Wait.UNKNOWN
         now = asyncio.get_running_loop().time()
@@ -214,14 +228,24 @@ class Replay:
         return next((e for e in unclaimed if e.step and (e.step.kind, e.step.name) == (STEP, claim.name)), None)
 
 
-def rewind_row(episode: str, keys: Iterable[str] | None = None) -> Stepped:
-    """The row that takes these rows out of the episode's course, or else all that failed since its last reply."""
-    return Stepped(episode, "", REWIND, None if keys is None else msgspec.json.encode(list(keys)).decode(), REWIND)
+def rewind_row(episode: str, keys: Iterable[str] | None = None, since: str = "") -> Stepped:
+    """The row that takes these rows out of the episode's course.
+
+    Without keys, it takes out the row `since`, all that follow it, and all that failed between the last reply and it.
+    """
+    return Stepped(episode, since, REWIND, None if keys is None else msgspec.json.encode(list(keys)).decode(), REWIND)
 
 
 def _is_reusable(recorded: Recorded) -> bool:
     """Whether it is a result that was paid for, and holds wherever in the episode it is asked for."""
     return not recorded.step or (recorded.step.kind in (STEP, ONCE, SANDBOX) and recorded.step.status == OK)
+
+
+def _to_try_again(course: dict[str, Recorded], since: str) -> list[str]:
+    """The keys of a failure: the row `since` with all that follow it, and the failed attempts that led up to it."""
+    tail = list(dropwhile(lambda key: key != since, course))
+    after_last_reply = takewhile(lambda key: course[key].step, reversed(list(course)[: len(course) - len(tail)]))
+    return [*tail, *(key for key in after_last_reply if not _is_reusable(course[key]))]
 
 
 def _sort_out(rows: Sequence[Recorded]) -> tuple[dict[str, Recorded], dict[str, Recorded]]:
@@ -238,9 +262,7 @@ def _sort_out(rows: Sequence[Recorded]) -> tuple[dict[str, Recorded], dict[str, 
         if not row and key in course and course[key].is_cancelled:
             spare[key] = each  # It came after the task had given up.
         elif row and row.kind == REWIND:
-            after_last_reply = takewhile(lambda key: course[key].step, reversed(course))
-            failed = (key for key in after_last_reply if not _is_reusable(course[key]))
-            for voided in msgspec.json.decode(row.result) if row.result else list(failed):
+            for voided in msgspec.json.decode(row.result) if row.result else _to_try_again(course, row.key):
                 take_out(voided)
         elif not (row and row.kind == CHECK):
             take_out(key)

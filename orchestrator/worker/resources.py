@@ -12,7 +12,7 @@ import msgspec
 
 from episweep import catalog
 from episweep.authoring.task import Task
-from episweep.providers.scrubber import secrets_of
+from episweep.providers.scrubber import REAL_KEY, secrets_of
 from episweep.providers.transports import open_transport
 from episweep.providers.wire import Endpoint, Transport
 from episweep.storage.plan import Cell
@@ -113,6 +113,13 @@ class WorkerResources:
         for endpoint in self.endpoints.values():
             for secret in secrets_of(endpoint):
                 text = text.replace(secret, "[key]") if len(secret) >= 8 else text
+        return values.text(text)
+
+    def hide_real_keys(self, text: str) -> str:
+        """For text that a task or a model reads. A placeholder such as "anything" is a word there."""
+        for endpoint in self.endpoints.values():
+            for secret in filter(REAL_KEY.match, secrets_of(endpoint)):
+                text = text.replace(secret, "[key]")
         return values.text(text)
 
     async def close(self) -> None:

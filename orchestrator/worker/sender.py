@@ -36,6 +36,10 @@ class Sender:
         self._rows: dict[int, Callable[[], None]] = {}
         self._serials = itertools.count()
 
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._requests)
+
     def ask(self, asked: Asked, request: Request) -> None:
         asked.serial = serial = next(self._serials)
         self._requests[serial] = request

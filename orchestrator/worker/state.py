@@ -14,10 +14,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
+
+from episweep.worker.waits import is_library
 
 # A change beyond this many values from one variable, or this many files, goes unseen.
 _MOST_VALUES, _MOST_FILES = 5000, 2000
@@ -56,10 +58,19 @@ def variables(function: Any, args: Iterable[Any] = ()) -> dict[str, Any]:
     return found | {f"its {type(owner).__name__}": owner}
 
 
+def globals_of(function: Any) -> dict[str, Any]:
+    return getattr(function.func if isinstance(function, partial) else function, "__globals__", {})
+
+
+def reaches(roots: Iterable[Any], wanted: object) -> bool:
+    seen: set[int] = set()
+    return any(each is wanted for root in roots for each in _walk(root, seen))
+
+
 def holds_sqlite(function: Any) -> bool:
     """Whether it can reach an SQLite connection, which only works in the thread that opened it."""
     inner = function.func if isinstance(function, partial) else function
-    code, scope = getattr(inner, "__code__", None), getattr(inner, "__globals__", {})
+    code, scope = getattr(inner, "__code__", None), globals_of(function)
     roots = [*variables(function).values(), *(scope[name] for name in (code.co_names if code else ()) if name in scope)]
     return any(isinstance(each, sqlite3.Connection | sqlite3.Cursor) for root in roots for each in _walk(root, set()))
 
@@ -97,10 +108,17 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, types.FunctionType | types.MethodType | types.BuiltinMethodType | partial):
         yield from variables(value).values()
         return
-    yield from getattr(value, "__dict__", {}).values() if kind.__dictoffset__ else ()
+    attributes = getattr(value, "__dict__", {}) if kind.__dictoffset__ else {}
+    yield from (part for name, part in attributes.items() if not _is_cache(kind, name))
     for base in kind.__mro__:
         slots = vars(base).get("__slots__", ())
         yield from (getattr(value, name, None) for name in ([slots] if isinstance(slots, str) else slots))
+
+
+def _is_cache(kind: type, name: str) -> bool:
+    """Whether a library fills this attribute when the object is only read, as pandas and NetworkX do."""
+    is_lazy = "cache" in name.lower() or isinstance(getattr(kind, name, None), cached_property)
+    return is_lazy and is_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
 
 
 def _own_state(value: Any) -> Any:

@@ -63,10 +63,10 @@ class _Work(NamedTuple):
 
 
 class Steps:
-    """`failures` has the exceptions that steps and tools have raised."""
+    """`failures` has the exceptions that steps and tools have raised, by the key of their row."""
 
     def __init__(self, episode: SteppingEpisode, threads: Threads) -> None:
-        self.failures: list[BaseException] = []
+        self.failures: dict[str, BaseException] = {}
         self.skips_work = self.changes_state = False
         self._episode, self._threads = episode, threads
         self._draws: dict[str, int] = {}
@@ -198,10 +198,11 @@ class Steps:
             with self._working() if is_awaited and (own or not _is_async(work.function)) else nullcontext():
                 returned = await self._call(f"{episode.id} {row.key}", work, is_timed, is_tool=row.agent is not None)
             row.result = _encode(values.plain(work.render(returned))).decode()
+            if row.agent is not None:  # The model decides what a tool reads, and that may be the environment.
+                row.result = episode.resources.hide_real_keys(row.result)
         except Exception as error:
-            hide = episode.resources.hide_keys
-            row.status, row.result = ERROR, step_errors.dump(error, hide)
-            row.error = hide(step_errors.summary(error))[:_MOST_ARGUMENT_CHARACTERS]
+            row.status, row.result = ERROR, step_errors.dump(error, episode.resources.hide_real_keys)
+            row.error = episode.resources.hide_keys(step_errors.summary(error))[:_MOST_ARGUMENT_CHARACTERS]
             return error
         finally:
             for token in tokens:
@@ -229,7 +230,8 @@ class Steps:
         return self._episode.replay.working() if self._episode.replay else nullcontext()
 
     def _look_at(self, work: _Work) -> Callable[[], dict[str, int]]:
-        episode, shared = self._episode, [*self._episode.shared_state(), *self._threads.shared_objects()]
+        episode = self._episode
+        shared = [*episode.shared_state(), *state.globals_of(work.function).values()]
         return lambda: state.fingerprints(state.variables(work.function, work.args), shared, episode.temporary)
 
     def _note_change(self, row: Stepped, before: Mapping[str, int], after: Mapping[str, int]) -> None:
@@ -255,7 +257,7 @@ class Steps:
         if row.status != ERROR:
             return msgspec.json.decode(row.result or "null")
         error = error or step_errors.rebuild(row.result or "", self._episode.task_globals())
-        self.failures.append(error)
+        self.failures[row.key] = error
         raise error
 
     async def _fail(self, error: str) -> None:

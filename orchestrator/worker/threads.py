@@ -27,7 +27,7 @@ class Threads:
         self._slots, self._suspect_lock = asyncio.Semaphore(_AT_ONCE), asyncio.Lock()
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._idle = threading.Semaphore(0)
-        self._busy = 0
+        self.busy = 0
         self._shared: dict[Hashable, asyncio.Future[Any]] = {}
 
     async def run(self, place: str, function: Callable[..., Any], args: tuple[Any, ...], is_timed: bool) -> Any:
@@ -50,7 +50,7 @@ class Threads:
     def _start(
         self, place: str, context: contextvars.Context, function: Callable[..., Any], args: tuple[Any, ...]
     ) -> "asyncio.Future[Any]":
-        if self._busy >= _MOST_THREADS:
+        if self.busy >= _MOST_THREADS:
             raise RuntimeError(
                 f"{_MOST_THREADS:,} steps are running, or were given up on and still hang. "
                 "Lower concurrency, or give the work inside them a timeout of its own."
@@ -75,11 +75,11 @@ class Threads:
         if not self._idle.acquire(blocking=False):
             threading.Thread(target=self._serve, name="step", daemon=True).start()
         self._jobs.put(job)
-        self._busy += 1
+        self.busy += 1
         return future
 
     def _finish(self, future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
-        self._busy -= 1
+        self.busy -= 1
         if future.done():
             return
         if error is None:

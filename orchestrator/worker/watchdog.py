@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from episweep.worker.crashes import CrashLog
-from episweep.worker.waits import EpisodeTasks
+from episweep.worker.waits import Branch, EpisodeTasks
 
 _LOOK_EVERY, _BLOCKED_AFTER = 0.25, 3.0
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
@@ -35,7 +35,10 @@ class Watchdog:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def follow(self, owner: EpisodeTasks, coroutine: Coroutine[Any, Any, Any], **options: Any) -> "asyncio.Task[Any]":
-        owner.alive.add(task := asyncio.Task(_Followed(self, coroutine, owner), **options))
+        followed = _Followed(self, coroutine, owner)
+        owner.alive.add(
+            task := Branch(followed, owner, **options) if owner.alive else asyncio.Task(followed, **options)
+        )
         task.add_done_callback(owner.alive.discard)
         return task
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import socket
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextvars import Context
@@ -19,6 +20,8 @@ from episweep.worker.resources import WorkerResources
 from episweep.worker.sender import Sender
 from episweep.worker.threads import Threads
 from episweep.worker.watchdog import Watchdog
+
+_STANDSTILL_SECONDS = 1.0
 
 
 class Worker:
@@ -36,9 +39,9 @@ class Worker:
         self._sender = Sender(self.resources, self._post, self.capacity)
         threads, journal = Threads(lambda: self.watchdog.crashes), Journal(self._post, self._sender.commit)
         self._services = WorkerServices(
-            self.resources, threads, self.watchdog, self._sender.ask, journal, self._end, Counter()
+            self.resources, threads, self.watchdog, self._sender.ask, journal, self._end, Counter(), self._is_moving
         )
-        self._notify = notify
+        self._notify, self._moved = notify, (0, 0.0)
         self._reports: list[Report] = []
         self._episodes: dict[str, RunningEpisode] = {}
         self._loop.set_exception_handler(_unless_orphaned)
@@ -48,6 +51,13 @@ class Worker:
     def _timers_of_running(self) -> timers.Timers | None:
         running = self.watchdog.running
         return running.timers() if running and running.timers else None
+
+    def _is_moving(self) -> bool:
+        """Whether any episode has a call or a step under way, or has run of late."""
+        resumptions, now = self.watchdog.resumptions, time.monotonic()
+        if self._sender.has_requests or self._services.threads.busy or resumptions != self._moved[0]:
+            self._moved = resumptions, now
+        return now - self._moved[1] < _STANDSTILL_SECONDS
 
     def obey(self, orders: Orders) -> None:
         for cell in orders.cells:

@@ -119,3 +119,31 @@ def test_the_report_says_that_a_cell_mixes_an_edit_until_rescore_shows_that_all_
         "mixes two states of the task 'talk': 2 episodes were scored before an edit was accepted, and 3 after" in said
     )
     assert rescore(lab) == [] and "mixes" not in lab.command("report", lab.out).output()
+
+
+def test_a_global_object_or_a_librarys_cache_is_no_state_of_the_episode(lab):
+    own = lab.task("""
+        from collections import Counter
+        from ipaddress import ip_network
+
+        LOOKUPS = Counter()
+
+        @task
+        async def reading(params, episode):
+            network = ip_network("10.0.0.0/8")
+            await episode.step("count", LOOKUPS.update, ["word"])
+            return {"last": await episode.step("last", lambda: str(network.broadcast_address))}
+    """)
+    assert lab.run(own, "model=scripted/echo").scored == 1
+    assert rescore(lab) == [] and warning_log.read(lab.out) == []
+
+
+@pytest.mark.parametrize(("step", "scored"), [("None", 2), ("DATABASES[episode.id].append(1)", 1)])
+def test_a_metric_that_reads_the_clock_is_not_taken_for_stale_state_and_hides_none(lab, step, scored):
+    metrics = "time.perf_counter(), 'size': len(DATABASES[episode.id])"
+    own = lab.task(CHANGING.format(step=f"lambda: {step}", metric=metrics))
+    with Server(credit=3) as server:
+        lab.run(own, "model=openai/m", "seed=range(2)", "concurrency=1", *server.overrides())
+        server.configure(credit=None)
+        assert lab.resume().scored == scored
+    assert "The metric 'changed' differs in every replay" in str(warning_log.read(lab.out))

@@ -1,7 +1,11 @@
 """A tool runs again in a replay and is checked, unless it is wrapped in `once`."""
 
+import pytest
+
 from episweep import session
 from episweep.storage import warning_log
+from support.server import Server
+from support.server_agent import obliging
 
 # The scripted model calls every tool once, and then repeats their results.
 AGENT = """
@@ -82,3 +86,21 @@ def test_a_tasks_own_table_of_tool_calls_is_kept(lab):
     """)
     lab.run(own, "model=scripted/echo")
     assert lab.one("SELECT mine FROM tool_calls") == 1
+
+
+@pytest.mark.parametrize(("key", "told"), [("sk-0123456789abcdef", "[key]"), ("anything", "anything")])
+def test_a_tool_that_reads_the_providers_key_passes_it_to_no_model_or_file(lab, monkeypatch, key, told):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    own = lab.task("""
+        def env():
+            return os.environ["OPENAI_API_KEY"]
+
+        @task
+        async def curious(params, episode):
+            agent = episode.agent("a", tools=[env])
+            await agent.reply("Look around.")
+            return {"told": agent.history[2]["content"]}
+    """)
+    with Server(replies=obliging) as server:
+        lab.run(own, "model=openai/m", "api.key_env=OPENAI_API_KEY", *server.overrides())
+    assert lab.one("SELECT metrics.told, result FROM episodes, steps") == (told, f'"{told}"')
