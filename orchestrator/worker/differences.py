@@ -45,8 +45,10 @@ def of_texts(was: str, now: str) -> str:
 
 
 def of_arguments(step: str, was: str | None, now: str) -> str:
-    is_shown = was is not None and was != now  # Format 1 has none, and long ones are cut.
-    return f"The step '{step}' has other arguments" + (f": their JSON {of_texts(was or '', now)}." if is_shown else ".")
+    if was is None:
+        return f"The step '{step}' has other arguments, or it raised an error, which format 1 did not record."
+    shown = "." if was == now else f": their JSON {of_texts(was, now)}."  # Long ones are cut.
+    return f"The step '{step}' has other arguments{shown}"
 
 
 def of_calls(stored: StoredCall | None, new: NewCall | None) -> str:
