@@ -3,6 +3,7 @@
     make bench
     python benchmarks/speed.py --only episweep bare --repeats 5
     python benchmarks/speed.py --only tools tools-inspect
+    python benchmarks/speed.py --only episweep --earlier ../older-checkout/.venv/bin/python
 
 Every process that a runner starts is counted. Start-up lasts until the runner has read a reply and called again, so
 it covers imports that wait for a first call. With it set aside, slow runners lose nothing by playing fewer episodes.
@@ -43,6 +44,7 @@ class Runner:
     overrides: tuple[str, ...] = ()
     is_slow: bool = False
     workload: Workload = TALK
+    python: str = sys.executable
 
 
 RUNNERS = {
@@ -90,6 +92,7 @@ class Result:
 TARGETS = [
     ("CPU per call, whole process", "ms_in_all", "episweep", "bare", ("at most", 2)),
     ("CPU per call, start-up aside", "ms", "inspect", "episweep", ("at least", 25)),
+    ("CPU per call, start-up aside", "ms", "episweep", "earlier", ("at most", 1)),
     ("CPU per call, start-up aside", "ms", "ray", "episweep", ("at most", 2)),
     ("CPU per call, start-up aside", "ms", "responses", "episweep", ("at most", 1.5)),
     ("CPU per call, start-up aside", "ms", "anthropic", "episweep", ("at most", 1.5)),
@@ -113,7 +116,7 @@ def play(runner: Runner, episodes: int, peers: Path) -> Result:
             command = [peers, HERE / "dialogue" / runner.script, server.root, episodes, turns, concurrency]
         else:
             sweep = [f"task.turns={turns}", f"seed=range({episodes})", f"concurrency={concurrency}", "out=run"]
-            command = [*EPISWEEP, "run", *DIALOGUE, *sweep, *server.overrides(), *runner.overrides]
+            command = [runner.python, *EPISWEEP[1:], "run", *DIALOGUE, *sweep, *server.overrides(), *runner.overrides]
         # Inspect writes traces to the user's data folder, and Ray would join a cluster that the shell names.
         environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
         usage = harness.measure(command, note_start_up, cwd=folder, env=environment | {"XDG_DATA_HOME": str(folder)})
@@ -187,7 +190,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=RUNNERS, default=list(RUNNERS))
     parser.add_argument("--repeats", type=int, default=1, help="print the median of this many rounds")
     parser.add_argument("--peers", type=Path, default=harness.BUILD / "peers/bin/python", help="the peers' Python")
+    parser.add_argument("--earlier", type=Path, help="the Python of an earlier Episweep, to measure in the same run")
     given = parser.parse_args()
+    if given.earlier:
+        RUNNERS["earlier"] = Runner("The earlier Episweep", python=str(given.earlier.absolute()))
+        given.only.append("earlier")
     peers, slow_episodes = given.peers.absolute(), given.slow_episodes or max(1, given.episodes // 10)
     print_versions(sys.executable, "Episweep", "episweep", "aiohttp", "litellm", "ray")
     if any(RUNNERS[name].script for name in given.only):
