@@ -1,12 +1,13 @@
 """What the engine and the transports say to each other."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
 from episweep.authoring.reply import Message
 
+T = TypeVar("T")
 # Recorded, raised in the task and never retried.
 FINAL = frozenset({"refusal", "context_overflow"})
 # The request itself is at fault: its episode fails.
@@ -28,11 +29,23 @@ UNSERVED = frozenset({"expired", "cancelled"})
 class EncodedMessage(dict[str, Any]):
     """This is a message that keeps its JSON, because a long history sends it again and again. Never change one."""
 
-    __slots__ = ("json",)
+    __slots__ = ("json", "translation", "translator")
 
     def __init__(self, message: Message, json: bytes) -> None:
         super().__init__(message)
         self.json = json
+        self.translator: Callable[[Message], Any] | None = None
+        self.translation: Any = None
+
+
+def translated(message: Message, translate: Callable[[Message], T]) -> T:
+    """What a codec makes of a message. An `EncodedMessage` keeps that for the next call, so never change it."""
+    if type(message) is not EncodedMessage:
+        return translate(message)
+    if message.translator != translate:
+        message.translation, message.translator = translate(message), translate
+    translation: T = message.translation
+    return translation
 
 
 class Traits(Struct, frozen=True):

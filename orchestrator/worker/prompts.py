@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from hashlib import sha256
+from operator import is_
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,6 +21,7 @@ _INLINE_IMAGE = re.compile(rb'("data:image/)[^"]*')
 _DOCUMENT = re.compile(rb'"type":"(?:(?:input_)?file|document|(?:input_)?(?:audio|video)(?:_url)?)"|"file_?[dD]ata":')
 # A second copy of a larger message, such as an image, would cost more memory than it saves time.
 _LARGEST_KEPT_JSON = 32 << 10
+_TEXT_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id"}
 _CALL_FIELDS = ("id", "type", "function")
 _encode = msgspec.json.Encoder(
     enc_hook=lambda value: str.__str__(value) if isinstance(value, str) else dict(value)
@@ -42,7 +44,15 @@ class Attachments(NamedTuple):
     has_documents: bool = False
 
 
-_PLAIN = Attachments()
+_PLAIN, _RICH = Attachments(), Attachments(is_rich=True)
+
+
+class _SentPrompt(NamedTuple):
+    """The task's own message objects, what they held when they were sent, and their places."""
+
+    given: list[Message]
+    copies: list[Message]
+    places: list[int]
 
 
 class Prompts:
@@ -51,7 +61,18 @@ class Prompts:
     A message's digest leaves out its signed reasoning, so a request's key does not depend on it.
     """
 
-    __slots__ = ("_blank", "_journalled", "_last", "_places", "_rich", "digests", "messages", "sizes", "thoughts")
+    __slots__ = (
+        "_attached",
+        "_blank",
+        "_journalled",
+        "_last",
+        "_places",
+        "_rich",
+        "digests",
+        "messages",
+        "sizes",
+        "thoughts",
+    )
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
@@ -59,22 +80,36 @@ class Prompts:
         self.sizes: list[int] = []
         self.thoughts: dict[str, Thought] = {}  # by the reference that the task sees
         self._places: dict[Any, int] = {}
-        self._rich: dict[int, Attachments] = {}
+        self._rich: set[int] = set()
+        self._attached: dict[int, Attachments] = {}
         self._blank: set[int] = set()
         self._journalled = 0
-        # By speaker and by `id`, the rich messages of the last prompt: each with a copy of it, and its place.
-        self._last: dict[tuple[str, str], dict[int, tuple[Message, Message, int]]] = {}
+        self._last: dict[tuple[str, str], _SentPrompt] = {}  # by speaker, once any message is rich
 
     def places(self, messages: Sequence[Message], speaker: tuple[str, str]) -> list[int]:
         """`speaker` is the name and the model of the agent that sends the messages."""
+        if not self._rich:
+            return self._look_up(messages, speaker)
+        # Comparing is far quicker than encoding. The objects must be the same, as `==` ignores the order of keys.
+        given, last = list(messages), self._last.get(speaker) or _SentPrompt([], [], [])
+        count = len(last.given)
+        if all(map(is_, given, last.given)) and given[:count] == last.copies:
+            new = self._look_up(given[count:], speaker)
+            prompt, copies = last.places + new, last.copies + list(map(self._as_given, given[count:], new))
+        else:
+            kept = {id(message): place for message, copy, place in zip(*last, strict=True) if message == copy}
+            prompt = [kept[key] if (key := id(each)) in kept else self._look_up([each], speaker)[0] for each in given]
+            copies = list(map(self._as_given, given, prompt))
+        self._last[speaker] = _SentPrompt(given, copies, prompt)
+        return prompt
+
+    def _as_given(self, message: Message, place: int) -> Message:
+        copy = self.messages[place]
+        return {**copy, SIGNED: message[SIGNED]} if SIGNED in message else copy
+
+    def _look_up(self, messages: Sequence[Message], speaker: tuple[str, str]) -> list[int]:
         known, prompt = self._places, []
-        last, rich = self._last.get(speaker), {}
         for message in messages:
-            # Comparing is far quicker than encoding. The object must be the same, as `==` ignores the order of keys.
-            if last and (seen := last.get(id(message))) and message == seen[1]:
-                rich[id(message)] = seen
-                prompt.append(seen[2])
-                continue
             try:
                 if len(message) == 2:
                     place = known.get((message["role"], message["content"]))
@@ -84,13 +119,7 @@ class Prompts:
                     place = None
             except (KeyError, TypeError):
                 place = None
-            if place is None:
-                copy = self.messages[place := self._add(message, speaker)]
-                if place in self._rich:
-                    rich[id(message)] = message, {**copy, SIGNED: message[SIGNED]} if SIGNED in message else copy, place
-            prompt.append(place)
-        if rich:
-            self._last[speaker] = rich
+            prompt.append(self._add(message, speaker) if place is None else place)
         return prompt
 
     def _add(self, message: Message, speaker: tuple[str, str]) -> int:
@@ -124,17 +153,20 @@ class Prompts:
         place = self._places[key] = len(self.messages)
         size = len(encoded)
         if not is_plain:
-            copy, images = _sharing_texts(msgspec.json.decode(encoded), message), len(_IMAGE.findall(encoded))
-            self._rich[place] = Attachments(True, images, bool(_DOCUMENT.search(encoded)))
-            # An image's tokens do not follow from its bytes, nor from those of its address.
-            size = len(_INLINE_IMAGE.sub(rb"\1", encoded)) + IMAGE_TOKENS * images
+            copy = _sharing_texts(msgspec.json.decode(encoded), message)
+            self._rich.add(place)
+            if not (isinstance(content, str | None) and copy.keys() <= _TEXT_FIELDS):
+                images = len(_IMAGE.findall(encoded))
+                self._attached[place] = Attachments(True, images, bool(_DOCUMENT.search(encoded)))
+                # An image's tokens do not follow from its bytes, nor from those of its address.
+                size = len(_INLINE_IMAGE.sub(rb"\1", encoded)) + IMAGE_TOKENS * images
         elif not content or content.isspace():
             self._blank.add(place)
         if thought:
             copy[SIGNED] = thought.signed
             size += max(thought.tokens, len(thought.signed))
-        elif not is_plain and len(encoded) <= _LARGEST_KEPT_JSON:
-            copy = EncodedMessage(copy, encoded)
+        if not is_plain and len(encoded) <= _LARGEST_KEPT_JSON:
+            copy = EncodedMessage(copy, _encode(copy) if thought else encoded)
         self.messages.append(copy)
         self.digests.append(digest[:12])
         self.sizes.append(size)
@@ -155,12 +187,18 @@ class Prompts:
     def _text(self, place: int) -> Text:
         message = self.messages[place]
         if place in self._rich:
-            return message["role"], None, _encode(message).decode()
+            return (
+                message["role"],
+                None,
+                (message.json if type(message) is EncodedMessage else _encode(message)).decode(),
+            )
         return message["role"], message["content"], _encode(message).decode() if SIGNED in message else None
 
     def attachments(self, prompt: Sequence[int]) -> Attachments:
-        if not self._rich or not (found := [self._rich[place] for place in prompt if place in self._rich]):
+        if not self._rich or self._rich.isdisjoint(prompt):
             return _PLAIN
+        if not self._attached or not (found := [self._attached[at] for at in prompt if at in self._attached]):
+            return _RICH
         return Attachments(True, sum(each.images for each in found), any(each.has_documents for each in found))
 
 

@@ -14,7 +14,7 @@ from episweep.providers.codecs.base import BEGUN, Codec, Json, merged
 from episweep.providers.codecs.parts import Slot
 from episweep.providers.traits import THINKING_BUDGETS, UNKNOWN_CLAUDE_LIMIT
 from episweep.providers.untrusted import at, count, decode, objects, text
-from episweep.providers.wire import Answer
+from episweep.providers.wire import Answer, translated
 
 # Not the latest version, which has no temperature, `top_p` or `top_k` for any model.
 _VERSION = "2023-06-01"
@@ -132,12 +132,12 @@ class AnthropicCodec(Codec):
             if role == "tool":
                 if results is None:
                     turns.append({"role": "user", "content": (results := [])})
-                results.append(_result(message))
+                results.append(translated(message, _result))
                 continue
             results = None
             if type(content) is str and len(message) == 2 and content and not content.isspace():
                 turns.append(message)
-            elif blocks := self._own_blocks(message) if role == "assistant" else _blocks(message):
+            elif blocks := translated(message, self._own_blocks) if role == "assistant" else _blocks(message):
                 turns.append({"role": role, "content": blocks})
         if turns and turns[-1]["role"] == "assistant":
             turns[-1] = _prefill(turns[-1])

@@ -14,7 +14,7 @@ from episweep.providers.codecs.base import DONE, Codec, Json
 from episweep.providers.codecs.parts import Slot, sign, slots_of
 from episweep.providers.endpoints import counts_max_tokens
 from episweep.providers.untrusted import MOST_TOKENS, at, count, mend, objects, text, usd
-from episweep.providers.wire import Answer, EncodedMessage, Endpoint
+from episweep.providers.wire import Answer, EncodedMessage, Endpoint, translated
 
 _REFUSES_MAX_TOKENS = re.compile(r"(ft:)?(o\d|gpt-[5-9])")
 # Where OpenRouter, Google and LiteLLM put what the provider wants back with the history.
@@ -120,7 +120,11 @@ class ChatCodec(Codec):
         if self._renamed:
             sampling = {self._renamed.get(name, name): value for name, value in sampling.items()}
         sent = [
-            Raw(each.json) if type(each) is EncodedMessage else self._unpacked(each) if SIGNED in each else each
+            translated(each, self._unpacked)
+            if SIGNED in each
+            else Raw(each.json)
+            if type(each) is EncodedMessage
+            else each
             for each in messages
         ]
         return {"model": self._model, "messages": sent, **sampling}

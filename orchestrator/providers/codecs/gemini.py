@@ -17,7 +17,7 @@ from episweep.providers.codecs.parts import Slot
 from episweep.providers.endpoints import api_url
 from episweep.providers.traits import THINKING_BUDGETS
 from episweep.providers.untrusted import at, count, mend, objects, text
-from episweep.providers.wire import Answer
+from episweep.providers.wire import Answer, translated
 
 # Google's documented stand-in for the signature of a tool call that another model made.
 _NO_SIGNATURE = "skip_thought_signature_validator"
@@ -121,10 +121,10 @@ class GeminiCodec(Codec):
             if type(content) is str and len(message) == 2:
                 written = [{"text": content}] if content else []
             elif role == "assistant":
-                written = self._own_parts(message)
+                written = list(translated(message, self._own_parts))
                 functions |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls") or ()}
             elif role == "tool":
-                written = _result(message, functions)
+                written = [_result(message, functions)]
             else:
                 written = _parts(content)
             if role == last:
@@ -243,13 +243,16 @@ def _call(call: Json, fields: Json) -> Json:
     return {"functionCall": function, **({"thoughtSignature": signature} if signature else fields)}
 
 
-def _result(message: Message, functions: Mapping[str, str]) -> list[Json]:
-    id, content = message["tool_call_id"], message.get("content")
-    if id not in functions:
+def _result(message: Message, functions: Mapping[str, str]) -> Json:
+    if (id := message["tool_call_id"]) not in functions:
         raise ValueError(f"no earlier message has the tool call '{id}'")
-    response = {"id": parts.own_id(id), "name": functions[id], "response": {"output": parts.text_of(content)}}
+    return {"functionResponse": {"id": parts.own_id(id), "name": functions[id], **translated(message, _output)}}
+
+
+def _output(message: Message) -> Json:
+    content = message.get("content")
     media = [part for part in _parts(content) if "text" not in part]
-    return [{"functionResponse": response | {"parts": media} if media else response}]
+    return {"response": {"output": parts.text_of(content)}} | ({"parts": media} if media else {})
 
 
 def _declaration(function: Json) -> Json:

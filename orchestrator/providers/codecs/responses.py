@@ -12,7 +12,7 @@ from episweep.providers.codecs.base import BEGUN, Codec, Json, merged
 from episweep.providers.codecs.chat import openai_credentials
 from episweep.providers.codecs.parts import Slot, arrange, image_of, own_id, parts_of, sign, slots_of, tool_call
 from episweep.providers.untrusted import at, count, mend, objects, text
-from episweep.providers.wire import Answer
+from episweep.providers.wire import Answer, translated
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -44,19 +44,20 @@ class ResponsesCodec(Codec):
         for message in messages:
             role, content = message["role"], message.get("content")
             if role == "tool":
-                id = own_id(message["tool_call_id"])
-                output = content if isinstance(content, str) else list(map(_part, parts_of(content)))
-                items.append({"type": "function_call_output", "call_id": id, "output": output})
+                items.append(translated(message, _result))
             elif type(content) is str and len(message) == 2:
                 items.append(message)
             elif role == "assistant":
-                parts = arrange(message, slots_of(message, self.name), _text, _call)
-                # The API refuses reasoning that nothing follows.
-                while parts and parts[-1].get("type") == "reasoning":
-                    parts.pop()
-                items += parts
+                items += translated(message, self._own_items)
             else:
                 items.append({"role": role, "content": list(map(_part, parts_of(content)))})
+        return items
+
+    def _own_items(self, message: Message) -> list[Json]:
+        items = arrange(message, slots_of(message, self.name), _text, _call)
+        # The API refuses reasoning that nothing follows.
+        while items and items[-1].get("type") == "reasoning":
+            items.pop()
         return items
 
     def _answer(self, body: Json) -> Answer:
@@ -162,3 +163,9 @@ def _call(call: Json, fields: Json) -> Json:
     function = call["function"]
     named = {"call_id": own_id(call["id"]), "name": function["name"], "arguments": function["arguments"]}
     return {"type": "function_call", **named, **fields}
+
+
+def _result(message: Message) -> Json:
+    content = message.get("content")
+    output = content if isinstance(content, str) else list(map(_part, parts_of(content)))
+    return {"type": "function_call_output", "call_id": own_id(message["tool_call_id"]), "output": output}
