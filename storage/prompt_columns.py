@@ -5,7 +5,7 @@ A plain prompt needs only `messages`, whose dictionary holds each text once. A r
 """
 
 from collections.abc import Iterator
-from itertools import compress
+from itertools import compress, pairwise
 
 import msgspec
 import pyarrow as pa
@@ -49,8 +49,7 @@ class PromptColumns:
         found: dict[str, memoryview] = {}
         if self._rich:
             self._encoded = [b",%b" % _as_json(text) for text in self.texts]
-            lengths = list(map(len, self._encoded))
-            self._sizes = [1 + sum(map(lengths.__getitem__, self._places(row))) for row in range(len(self._prompts))]
+            self._sizes = self._spelled_sizes()
             self._long = {row for row in self._rich if self._sizes[row] > self._longest}
         for place in sorted({place for row in self._long for place in self._places(row)}):
             parts = pieces.split(memoryview(self._encoded[place])[1:])
@@ -67,17 +66,23 @@ class PromptColumns:
         for rows in pieces.ranges(self._sizes, pieces.PROMPT_GROUP_BYTES):
             yield _with_columns(calls[rows.start : rows.stop], **self._columns(rows))
 
+    def _spelled_sizes(self) -> list[int]:
+        lengths = pa.array(map(len, self._encoded), pa.int64())
+        prompts = pa.array(self._prompts, _PLACES)
+        totals = pc.cumulative_sum(lengths.take(_in_texts(prompts, self._origins)))
+        ends = pa.concat_arrays([pa.array([0], pa.int64()), totals]).take(prompts.offsets).to_pylist()
+        return [end - start + 1 for start, end in pairwise(ends)]
+
     def _places(self, row: int) -> Iterator[int]:
         return map(self._origins[row].__add__, self._prompts[row])
 
     def _plain_messages(self) -> pa.Array:
         prompts = pa.array(self._prompts, _PLACES)
-        origins = pa.array(self._origins, pa.int32()).take(pc.list_parent_indices(prompts))
-        return pieces.messages(prompts.offsets, pc.add(prompts.values, origins), self.texts)
+        return pieces.messages(prompts.offsets, _in_texts(prompts, self._origins), self.texts)
 
     def _columns(self, rows: range) -> dict[str, pa.Array]:
-        prompts = pa.array([None if row in self._long else list(self._places(row)) for row in rows], _PLACES)
-        used = prompts.values.dictionary_encode()
+        prompts = pa.array([None if row in self._long else self._prompts[row] for row in rows], _PLACES)
+        used = _in_texts(prompts, self._origins[rows.start : rows.stop]).dictionary_encode()
         shown = {place: _shown(self.texts[place]) for place in used.dictionary.to_pylist()}
         # An image would be stored twice, so it is left to `messages_json`.
         images = {place for place, (_, _, has_image) in shown.items() if has_image}
@@ -102,6 +107,11 @@ class PromptColumns:
             return [] if images and not images.isdisjoint(self._places(row)) else None
         ids = [id for place in self._places(row) for id in self._piece_ids[place]]
         return [pieces.OPEN, *ids[1:], pieces.CLOSE]
+
+
+def _in_texts(prompts: pa.Array, origins: list[int]) -> pa.Array:
+    """The place in `texts` of every message of these prompts."""
+    return pc.add(prompts.values, pa.array(origins, pa.int32()).take(pc.list_parent_indices(prompts)))
 
 
 def _as_json(text: Text) -> bytes:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from episweep.storage import checksums, files, parquet, step_images
+from episweep.storage import checksums, files, parquet, pieces, step_images
 from episweep.storage.manifest import FileFacts, Footer, Manifest, fields_of
 
 
@@ -39,6 +39,6 @@ def facts_of(path: Path, table: str) -> FileFacts:
         facts.is_partial = any(ids.null_count < len(ids) for ids in parquet.column_by_group(path, "prompt_pieces"))
         facts.cost_usd = pc.sum(cost).as_py() or 0.0
         facts.held_usd = pc.sum(reserved.filter(cost.is_null())).as_py() or 0.0
-    elif table == "steps":
+    elif table == "steps" and (path.parents[1] / pieces.TABLE).is_dir():
         facts.is_partial = any(map(step_images.has_marks, parquet.column_by_group(path, "result")))
     return facts

@@ -133,6 +133,7 @@ def test_a_message_that_the_task_changes_in_place_is_sent_as_it_is_now():
     prompts, parts = Prompts(), [{"type": "text", "text": "before"}]
     history = [{"role": "user", "content": parts}]
     first = prompts.places(history, SPEAKER)
+    assert prompts.places(history, SPEAKER) == prompts.places(history * 2, SPEAKER)[1:] == first
     assert prompts.places(history, SPEAKER) == first
     parts[0]["text"] = "after"
     places = first + prompts.places(history, SPEAKER)
