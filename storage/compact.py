@@ -84,8 +84,10 @@ class _Compaction:
         if self._old.carried:
             self._check(self._old.carried)
         carried = manifest.carried = f"journal/{manifest.serial:08}.carry"
-        self.created.append(carried)
-        with closing(Journal(self._folder / carried)) as carry:
+        # Until it is whole it is a draft, so that a crash does not leave a large copy to be set aside.
+        draft = carried.replace(".carry", ".tmp")
+        self.created.append(draft)
+        with closing(Journal(self._folder / draft)) as carry:
             for groups in by_episode(readers):
                 rows = Rows(manifest)
                 for episode in sorted(groups):
@@ -95,8 +97,8 @@ class _Compaction:
                     else:
                         carry.append(records)
                 self._store(rows, cells)
-            carry.sync()
-        files.sync(carry.path.parent)
+        files.publish(carry.path, self._folder / carried)
+        self.created[self.created.index(draft)] = carried
         manifest.carried = carried if carry.size else None
         for table, names in manifest.files.items():
             manifest.files[table] = self._merge(table, [self._update(table, name, name in earlier) for name in names])

@@ -29,7 +29,7 @@ COLUMNS = {
 }
 _MESSAGES = "STRUCT(role VARCHAR, content VARCHAR)[]"
 _MISSING = msgspec.json.encode({"role": "missing", "content": "(This message was in a file that is gone.)"})
-_KEPT_GROUPS = 16
+_KEPT_GROUPS = 8
 
 
 class PieceReader:

@@ -66,6 +66,9 @@ def _partitioned(readers: Sequence[JournalReader], count: int) -> Iterator[Itera
         for partition, packed in zip(partitions, map(encode, shares), strict=True):
             partition.append((pa.compress(packed, "zstd", asbytes=True), len(packed)))
     while partitions:
+        # Large messages leave holes in the heap, which would otherwise stay resident.
+        pa.system_memory_pool().release_unused()
+        pa.default_memory_pool().release_unused()
         waiting = (_decode_waiting(pa.decompress(*chunk, "zstd", asbytes=True)) for chunk in partitions.pop())
         yield ([each.read() if isinstance(each, _LeftInFile) else each for each in records] for records in waiting)
 

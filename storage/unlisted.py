@@ -102,7 +102,7 @@ def tidy(folder: Path, manifest: Manifest) -> None:
     check(folder, manifest, names)
     set_aside(folder, names)
     delete_replaced(folder, manifest)
-    for draft in folder.glob(f"*/part-{SERIAL}.tmp"):
+    for draft in [*folder.glob(f"*/part-{SERIAL}.tmp"), *folder.glob(f"journal/{SERIAL}.tmp")]:
         if draft.parent.name != "artifacts":
             draft.unlink()
 

@@ -3,6 +3,7 @@ import tempfile
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
 import duckdb
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from episweep.storage import regroup, store
+from episweep.storage.compact import compact_if_needed
 from episweep.storage.files import StoreError
 from episweep.storage.journal import Journal, JournalReader
 from episweep.storage.plan import Cell
@@ -98,6 +100,17 @@ def test_large_records_that_wait_in_their_file_keep_their_places(tmp_path, monke
     with closing(JournalReader(journal.path)) as reader:
         found = {id: own for part in regroup.by_episode([reader]) for id, own in part.items()}
     assert found == {f"e{at}": records[at::3] for at in range(3)}
+
+
+def test_a_compaction_that_is_cut_off_leaves_no_copy_of_the_episodes_in_play(tmp_path, monkeypatch):
+    run = opened(tmp_path)
+    run.append([began(0), *call(0, 0)])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Journal, "append", Mock(side_effect=KeyboardInterrupt))
+        compact_if_needed(tmp_path, 1, run.plan.cells, everything=False)
+    run.close()
+    assert query(tmp_path, "SELECT count(*) FROM calls") == [(1,)]
+    assert not [*tmp_path.glob("journal/*"), *tmp_path.glob("set-aside")]
 
 
 def test_a_snapshot_outlives_the_files_that_it_was_made_of(tmp_path):
