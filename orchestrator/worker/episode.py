@@ -16,7 +16,7 @@ from episweep.worker import differences, failures, generators, self_check, state
 from episweep.worker.channel import AgentChannel, MuteReply, Request
 from episweep.worker.crashes import CrashLog
 from episweep.worker.differences import NewCall
-from episweep.worker.inbox import Inbox, Journal
+from episweep.worker.inbox import Inbox, JournalLink
 from episweep.worker.prompts import Prompts
 from episweep.worker.protocol import LookUp, Muted, Start, StoredCall, Warned
 from episweep.worker.replay import Divergence, Replay, rewind_row
@@ -40,7 +40,7 @@ class WorkerServices(NamedTuple):
     threads: Threads
     watchdog: Watchdog
     ask: Callable[[Asked, Request], None]
-    journal: Journal
+    journal: JournalLink
     end: Callable[[Ended], None]
     started: Counter[Any]
     is_moving: Callable[[], bool]
@@ -109,7 +109,7 @@ class RunningEpisode:
                 await self_check.SelfCheck(self._start_twin, self.post, self.warn).run(ended)
             self._end(ended)
 
-    def _start_twin(self, journal: Journal, end: Callable[[Ended], None]) -> "RunningEpisode":
+    def _start_twin(self, journal: JournalLink, end: Callable[[Ended], None]) -> "RunningEpisode":
         start = Start(self.id, self.start.cell, self.start.seed, self.start.case, self.inbox.kept or [], offline=True)
         twin = RunningEpisode(self._worker._replace(journal=journal, end=end), start)
         self._explain = twin.explain

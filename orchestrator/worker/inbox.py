@@ -15,7 +15,7 @@ from episweep.worker.protocol import Recorded, Report
 from episweep.worker.waits import EpisodeTasks
 
 
-class Journal(NamedTuple):
+class JournalLink(NamedTuple):
     """The ways to the journal. `commit` calls back once the row is on disk, in its turn among the replies."""
 
     post: Callable[[Report], None]
@@ -27,7 +27,7 @@ class Inbox:
 
     __slots__ = ("_journal", "_pump", "_queue", "has_rows", "is_closed", "kept", "tasks", "timers")
 
-    def __init__(self, tasks: EpisodeTasks, journal: Journal) -> None:
+    def __init__(self, tasks: EpisodeTasks, journal: JournalLink) -> None:
         self.tasks, self._journal = tasks, journal
         self.timers = 0
         self.has_rows = self.is_closed = False

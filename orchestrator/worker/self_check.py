@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from episweep.storage.records import Ended, Stepped
 from episweep.storage.step_kinds import CHECK, ERROR
 from episweep.worker import differences
-from episweep.worker.inbox import Journal
+from episweep.worker.inbox import JournalLink
 from episweep.worker.protocol import Checking, LookUp, Report
 
 # So many of a task's first episodes on a worker are checked, if they had steps. A replay may take so long.
@@ -23,7 +23,7 @@ class Twin(Protocol):
 class SelfCheck(NamedTuple):
     """`start_twin` takes the replay's journal, and what to call when it ends."""
 
-    start_twin: Callable[[Journal, Callable[[Ended], None]], Twin]
+    start_twin: Callable[[JournalLink, Callable[[Ended], None]], Twin]
     post: Callable[[Report], None]
     warn: Callable[[str, str], None]
 
@@ -37,7 +37,7 @@ class SelfCheck(NamedTuple):
 
     async def _replay(self) -> Ended:
         outcome: asyncio.Future[Ended] = asyncio.get_running_loop().create_future()
-        journal = Journal(lambda report: self.post(report) if type(report) is LookUp else None, lambda _, go: go())
+        journal = JournalLink(lambda report: self.post(report) if type(report) is LookUp else None, lambda _, go: go())
         twin = self.start_twin(journal, outcome.set_result)
         try:
             await asyncio.wait([outcome], timeout=_SECONDS)

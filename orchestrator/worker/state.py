@@ -29,7 +29,7 @@ _PLUMBING = frozenset(
     {"_asyncio", "_thread", "aiohttp", "anthropic", "anyio", "asyncio", "botocore", "concurrent", "google"}
     | {"http", "httpcore", "httpx", "logging", "openai", "requests", "socket", "ssl", "threading", "urllib3", "uvloop"}
 )
-_OWN_PLUMBING = ("episweep.worker", "episweep.sandbox", "episweep.endpoint")
+_OWN_PLUMBING = ("episweep.worker", "episweep.sandbox", "episweep.authoring.endpoint")
 # Where the paths of an episode's temporary files and folders are noted. It is None within a step.
 temporary: ContextVar[list[str] | None] = ContextVar("temporary", default=None)
 

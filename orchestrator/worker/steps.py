@@ -53,7 +53,7 @@ class SteppingEpisode(Protocol):
     def abort(self, cause: str, error: str) -> None: ...
 
 
-class _Work(NamedTuple):
+class _Function(NamedTuple):
     """`render` turns what the function returns into what is recorded."""
 
     function: Callable[..., Any]
@@ -78,7 +78,7 @@ class Steps:
             arguments = _encode_arguments(args)
         except (TypeError, ValueError, RecursionError):
             arguments = b""
-        work = _Work(function, args, lambda value: value, timeout)
+        work = _Function(function, args, lambda value: value, timeout)
         if in_step.get():
             return await self._call(self._episode.id, work)
         key, shown = self._episode.key(_encode(["step", name]) + arguments), self._shown(arguments.decode())
@@ -92,7 +92,7 @@ class Steps:
         kind, name, arguments = ONCE if once else TOOL, values.text(name), values.text(arguments)
         key = self._episode.key(_encode([kind, agent, name, arguments]))
         row = Stepped(self._episode.id, key, name, None, kind, agent=agent, arguments=arguments)
-        return await (self._once if once else self._again)(row, _Work(run, (), render))
+        return await (self._once if once else self._again)(row, _Function(run, (), render))
 
     async def shared(self, key: Hashable, load: Callable[[], Any]) -> Any:
         with self._working():
@@ -102,7 +102,7 @@ class Steps:
         """A step's arguments may hold a key, or be large."""
         return self._episode.resources.hide_keys(arguments)[:_MOST_ARGUMENT_CHARACTERS]
 
-    async def _once(self, row: Stepped, work: _Work) -> Any:
+    async def _once(self, row: Stepped, work: _Function) -> Any:
         episode, replay = self._episode, self._episode.replay
         # Every step draws from a generator of its own, since a replay leaves its draws out.
         self._draws[row.name] = number = self._draws.get(row.name, -1) + 1
@@ -123,7 +123,7 @@ class Steps:
             return f"{_title(row)} changed {row.changed}, and a replay skips it, which would leave that stale."
         return self._episode.start.unfaithful if row.kind != SANDBOX else None
 
-    async def _again(self, row: Stepped, work: _Work, own: generators.Generators | None = None) -> Any:
+    async def _again(self, row: Stepped, work: _Function, own: generators.Generators | None = None) -> Any:
         episode, replay = self._episode, self._episode.replay
         if replay and (earlier := replay.find(row.key)) and earlier.status == CANCELLED:
             return await self._until_cancelled(replay, row, work, own)
@@ -144,7 +144,7 @@ class Steps:
         return self._outcome(row, error)
 
     async def _until_cancelled(
-        self, replay: Replay, row: Stepped, work: _Work, own: generators.Generators | None
+        self, replay: Replay, row: Stepped, work: _Function, own: generators.Generators | None
     ) -> Any:
         self._episode.warn(
             f"{_title(row)} was cancelled midway in episode {self._episode.id}. "
@@ -170,7 +170,7 @@ class Steps:
         replay.claim(row.key, Claim(row.kind, row.name, future, deliver, partial(future.set_result, None), row))
         return await future
 
-    async def _run(self, row: Stepped, work: _Work, own: generators.Generators | None) -> Exception | None:
+    async def _run(self, row: Stepped, work: _Function, own: generators.Generators | None) -> Exception | None:
         """Do the work, and fill in its row. Work with generators of its `own` is a step, which calls no model."""
         episode = self._episode
         if episode.is_over:
@@ -188,7 +188,7 @@ class Steps:
         return error
 
     async def _attempt(
-        self, row: Stepped, work: _Work, is_awaited: bool, own: generators.Generators | None
+        self, row: Stepped, work: _Function, is_awaited: bool, own: generators.Generators | None
     ) -> Exception | None:
         episode, is_timed = self._episode, self._episode.has_timeout()
         tokens: list[Token[Any]] = []
@@ -209,7 +209,7 @@ class Steps:
                 token.var.reset(token)
         return None
 
-    async def _call(self, place: str, work: _Work, is_timed: bool = False, is_tool: bool = False) -> Any:
+    async def _call(self, place: str, work: _Function, is_timed: bool = False, is_tool: bool = False) -> Any:
         if work.timeout is None:
             return await self._in_place(place, work, is_timed, is_tool)
         try:
@@ -220,7 +220,7 @@ class Steps:
                 raise TimeoutError(f"The step took longer than {work.timeout:g} s.") from None
             raise
 
-    async def _in_place(self, place: str, work: _Work, is_timed: bool, is_tool: bool) -> Any:
+    async def _in_place(self, place: str, work: _Function, is_timed: bool, is_tool: bool) -> Any:
         if _is_async(work.function) or (is_tool and _holds_sqlite(work.function)):
             result = work.function(*work.args)
             return await result if inspect.isawaitable(result) else result
@@ -229,7 +229,7 @@ class Steps:
     def _working(self) -> AbstractContextManager[None]:
         return self._episode.replay.working() if self._episode.replay else nullcontext()
 
-    def _look_at(self, work: _Work) -> Callable[[], dict[str, int]]:
+    def _look_at(self, work: _Function) -> Callable[[], dict[str, int]]:
         episode = self._episode
         shared = [*episode.shared_state(), *state.globals_of(work.function).values()]
         return lambda: state.fingerprints(state.variables(work.function, work.args), shared, episode.temporary)

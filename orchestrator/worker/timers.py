@@ -16,6 +16,7 @@ from typing import Any
 
 from episweep.storage.records import Stepped
 from episweep.storage.step_kinds import SLEEP, THREAD, TIMEOUT
+from episweep.worker import watchdog
 from episweep.worker.inbox import Inbox
 from episweep.worker.replay import Claim, Replay
 from episweep.worker.waits import ThreadResult, is_asyncio, is_library
@@ -88,7 +89,8 @@ class Timers:
         frame = sys._getframe(1)
         while (is_asyncio(file := frame.f_code.co_filename) or file == __file__) and frame.f_back:
             frame, kind = frame.f_back, SLEEP if frame.f_code is asyncio.sleep.__code__ else kind
-        name = frame.f_code.co_qualname
+        # A coroutine of asyncio's that is a task of its own has no caller but the watchdog. Names are stored.
+        name = "asyncio" if file == watchdog.__file__ else frame.f_code.co_qualname
         self._counts[place := f"{kind} {name}"] += 1
         row = Stepped(self.inbox.tasks.episode, f"{place}.{self._counts[place]}", name, None, kind)
         # A library sets timers as its connections need them, which is not the same each time.

@@ -14,6 +14,7 @@ _QUIET_TURNS = 5
 # A task that spins on `sleep(0)` never comes to rest.
 _MOST_TURNS = 200
 _ASYNCIO = str(Path(asyncio.__file__).parent)
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 _OWN = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "authoring"))
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 _BETWEEN_TASKS = ("locks.py", "queues.py", "taskgroups.py", "tasks.py")
@@ -59,7 +60,7 @@ IsLent = Callable[[Any, Iterable[Any]], bool]
 
 
 def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) and "/episweep/" not in file
+    return file.startswith(_LIBRARIES) and not file.startswith(_PACKAGE)
 
 
 def is_asyncio(file: str) -> bool:

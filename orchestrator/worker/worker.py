@@ -14,7 +14,7 @@ from episweep.storage.files import raise_file_limit
 from episweep.storage.records import Ended
 from episweep.worker import state, timers
 from episweep.worker.episode import RunningEpisode, WorkerServices
-from episweep.worker.inbox import Journal
+from episweep.worker.inbox import JournalLink
 from episweep.worker.protocol import Orders, Report, Warned
 from episweep.worker.resources import WorkerResources
 from episweep.worker.sender import Sender
@@ -37,7 +37,7 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self.watchdog = Watchdog(warn or self._warn_later)
         self._sender = Sender(self.resources, self._post, self.capacity)
-        threads, journal = Threads(lambda: self.watchdog.crashes), Journal(self._post, self._sender.commit)
+        threads, journal = Threads(lambda: self.watchdog.crashes), JournalLink(self._post, self._sender.commit)
         self._services = WorkerServices(
             self.resources, threads, self.watchdog, self._sender.ask, journal, self._end, Counter(), self._is_moving
         )
