@@ -38,6 +38,7 @@ from episweep.storage.verify import Findings, check_files, excess, pending_logs,
 
 # Money that is known to be spent, but not by which episode, is booked under this id.
 NO_EPISODE = ids.episode_id("0" * ids.LENGTH, 0)
+_BOUGHT_AGAIN = "An unfinished episode that then goes another way buys its later replies again."
 
 
 @dataclass
@@ -77,6 +78,7 @@ class _Repair:
         self._origins: dict[str, int] = {}
         self._broken: list[str] = []
         self._schemas: dict[str, pa.Schema] = {}
+        self._had_missing_calls = False
         plans = (files.read_if_sound(self._folder / name, Plan) for name in ("plan.json", PLAN_COPY))
         self._plan = max(filter(None, plans), key=lambda plan: plan.revision, default=Plan())
 
@@ -101,7 +103,7 @@ class _Repair:
             choice.choose(gone, self._manifest.noted, self._incomplete_tables())
             kept = {table: self._keep(table, choice.dropped(table)) for table in self._schemas}
             self._manifest.files = {table: names for table, names in kept.items() if names}
-            stand_ins = self._stand_ins(choice)
+            stand_ins, self._had_missing_calls = self._stand_ins(choice), any(choice.stand_in_usd())
         if stand_ins:
             self._manifest.files["calls"].append(self._write("calls", [self._calls(stand_ins)]))
         if stand_ins or any(table_of(name) in (*APPEND_ONLY, "journal") for name in [*self._damaged, *self._broken]):
@@ -308,7 +310,10 @@ class _Repair:
         facts, listed = manifest.facts, manifest.listed()
         manifest.facts = {name: facts.get(name) or facts_of(folder / name, table_of(name)) for name in listed}
         manifest.serial += 1
-        if outcome.missing:
+        if self._had_missing_calls:
+            heading = "This run was repaired again, so the earlier count of missing calls no longer holds."
+            warning_log.append(folder, " ".join([heading, *(outcome.missing or ["None is missing now."])]))
+        elif outcome.missing:
             warning_log.append(folder, " ".join(["This run was repaired after damage.", *outcome.missing]))
         write_plan(folder, self._plan)
         write_manifest(folder, manifest)
@@ -335,10 +340,11 @@ class _Repair:
             if table == pieces.TABLE:
                 yield (
                     "A file of long prompts was damaged or missing. Some messages may show as `missing`, and steps "
-                    "whose images were there may run again."
+                    "whose images were there may run again. " + _BOUGHT_AGAIN
                 )
             elif table in APPEND_ONLY:
-                yield f"A file of `{table}` was damaged or missing. Rows that could be read from it were kept."
+                text = f"A file of `{table}` was damaged or missing. Rows that could be read from it were kept."
+                yield f"{text} {_BOUGHT_AGAIN}"
             elif table == "episodes":
                 yield "A file of scores was damaged or missing. `resume` replays its episodes from their calls."
             else:

@@ -59,7 +59,7 @@ def _repair(folder: Path) -> bool:
             [(ended, replies, pending, begun)] = db.execute(_COUNTS).fetchall()
         _print(f"Repaired. The run has {ended:,} ended episodes and {replies:,} replies.")
         if pending:
-            _print(f"{pending:,} episodes are pending. {begun:,} of them have replies, which are not bought again.")
+            _print(f"{pending:,} episodes are pending. {begun:,} of them have replies, which `resume` replays.")
             _print(f"To go on: episweep resume {shlex.quote(str(folder))}")
     return True
 

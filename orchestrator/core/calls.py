@@ -121,6 +121,8 @@ class Calls:
         route, quota, now, rest = call.route, call.route.pool.quota, self._context.now, 0.0
         route.health.in_flight -= 1
         call.is_cancelled |= answer.cause == "cancelled"  # This can overtake the report that says so.
+        if answer.cause:
+            answer = self.retries.in_context(route, answer)
         if answer.limits:
             quota.advertise(astuple(answer.limits), now)
         if answer.cause == "rate_limit":

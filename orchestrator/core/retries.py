@@ -1,5 +1,7 @@
 """What follows a temporary failure: another attempt, a wait for the model to come back, or giving up."""
 
+import math
+
 from msgspec.structs import replace
 
 from episweep.core.admission import Admission
@@ -38,6 +40,11 @@ class Retries:
         self._context, self._workload, self._episodes = context, workload, episodes
         self._admission, self._notices = admission, notices
         self._probes: dict[Route, Call] = {}
+
+    def in_context(self, route: Route, answer: Answer) -> Answer:
+        """What an error means for this model. A proxy answers 404, or redirects, while its server restarts."""
+        has_replied = route.health.served_at > -math.inf
+        return replace(answer, cause="temporary") if answer.cause == "model" and has_replied else answer
 
     def rate_limited(self, call: Call, answer: Answer, rest: float) -> None:
         now, route = self._context.now, call.route
@@ -140,9 +147,8 @@ class Retries:
         health.failed_probes += 1
         health.says_loading |= answer.is_loading
         health.probe_at = now + self._backoff(health.failed_probes + 1, answer.retry_after)
-        if health.is_worth_waiting_for:
-            is_over = now - (now if health.down_since is None else health.down_since) >= route.api.outage_wait
-        else:
+        is_over = now - (now if health.down_since is None else health.down_since) >= route.api.outage_wait
+        if not (is_over or health.is_worth_waiting_for):
             has_exhausted = any(self._is_exhausted(held) for *_, held in self._admission.held[route])
             hangs = answer.went_silent and health.failed_probes > _RETRIES_AFTER_SILENCE
             is_over = has_exhausted or hangs or health.failed_probes >= self._retries(route, answer.cause)

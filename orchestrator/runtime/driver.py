@@ -1,6 +1,7 @@
 """Runs the engine on a thread of its own, so that the caller's thread is free for signals and may have its own loop."""
 
 import asyncio
+import ctypes
 import math
 import os
 import signal
@@ -183,4 +184,8 @@ async def _cancel_leftovers() -> None:
     if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks, timeout=1)
+        _, stubborn = await asyncio.wait(tasks, timeout=1)
+        # Collecting a task runs its code without a loop, where a retry loop with a bare `except` would spin for ever.
+        # Python collects even a module's globals at exit, so only a reference that nobody owns prevents that.
+        for task in stubborn:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(task))

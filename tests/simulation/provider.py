@@ -14,6 +14,7 @@ _REFUSALS = {
     "unreachable": ("unreachable", None),
     "429": ("rate_limit", 429),
     "403": ("key", 403),
+    "404": ("model", 404),
     "no credit": ("credit", 429),
     "all but probes": ("temporary", 500),
     "poison": ("temporary", 500),

@@ -56,6 +56,17 @@ def test_an_address_that_has_never_answered_is_given_up_quickly(kind, seconds, e
     assert (driver.workload.exit_code, driver.workload.failed) == (3, 0) and driver.ended_at < seconds
 
 
+def test_a_short_outage_wait_also_holds_for_an_address_that_has_never_answered():
+    assert world_with(Outage("503", 0, FOR_EVER), api={"outage_wait": 2}).command().ended_at < 10
+
+
+def test_a_404_is_an_outage_only_for_a_model_that_has_replied():
+    restarted = world_with(Outage("404", 2, 300), episodes=100).command().workload
+    assert (restarted.scored, restarted.exit_code) == (100, 0)
+    misspelt = world_with(Outage("404", 0, FOR_EVER)).command()
+    assert (misspelt.workload.exit_code, misspelt.workload.failed) == (3, 0) and misspelt.ended_at < 2
+
+
 def test_a_server_that_says_it_is_loading_is_waited_for():
     assert len(world_with(Outage("loading", 0, 1500)).finish().drivers) == 1
 

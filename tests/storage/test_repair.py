@@ -204,6 +204,7 @@ def test_a_file_that_is_restored_after_a_repair_takes_the_place_of_its_stand_ins
     shutil.copy(paid.out / "calls" / path.name, path)
     repair(run)
     assert run.one("SELECT count(*), sum(cost_usd) FROM calls") == (CALLS, pytest.approx(paid.usd))
+    assert "no longer holds. None is missing now." in command("status", run.out)
 
 
 def test_a_damaged_input_is_set_aside_and_stored_again(run, paid):
