@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TypeVar
 import uvloop
 
 from episweep import terminal
+from episweep.authoring.executor import DaemonExecutor
 from episweep.core import events
 from episweep.core.ledger import Ledger
 from episweep.core.state import RunState, Workload
@@ -51,6 +52,7 @@ class Driver:
         self._reading: dict[str, Any] | None = None
         self._loading: asyncio.Task[None] | None = None
         self._loop = uvloop.new_event_loop()
+        self._loop.set_default_executor(DaemonExecutor())
         self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
         self._thread.start()
 

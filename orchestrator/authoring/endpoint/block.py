@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 from collections.abc import AsyncIterator, Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +15,7 @@ from episweep.authoring.endpoint.memory import AgentMemory
 from episweep.authoring.endpoint.relay import Relay
 from episweep.authoring.endpoint.server import EndpointServer
 from episweep.authoring.endpoint.wire import Json
+from episweep.authoring.executor import DaemonExecutor
 from episweep.authoring.reply import Reply
 
 # Without these a request would ask another question, so the sweep's sampling does not replace them.
@@ -91,7 +91,7 @@ async def _server(episode: OpeningEpisode) -> EndpointServer:
     server: EndpointServer = await episode.shared(EndpointServer, EndpointServer)
     if server not in _keepers:
         # Blocking clients wait in the default pool. If they could fill it, their own batch could never be sent.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MAX_THREADS, "asyncio"))
+        asyncio.get_running_loop().set_default_executor(DaemonExecutor(_MAX_THREADS))
         # Not `create_task`, which would count the task as this episode's.
         keeper = _keepers[server] = asyncio.Task(_wait_for_ever(), context=contextvars.Context())
         keeper.add_done_callback(lambda _: _close(server))

@@ -6,10 +6,12 @@ import pty
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 
+from episweep.authoring.executor import DaemonExecutor
 from episweep.results.status import status
 from episweep.session import rescore
 from support.lab import until
@@ -152,6 +154,35 @@ def test_episode_timeout_fails_an_episode_that_hangs_but_does_not_count_its_call
     with Server(latency=1) as server:
         assert lab.run(own, "model=openai/m", "seed=range(2)", "episode_timeout=0.6", *server.overrides()).scored == 1
     assert lab.one("SELECT seed, cause FROM episodes WHERE status = 'failed'") == (1, "episode_timeout")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hangs", ["await swallow_everything()", "await asyncio.to_thread(time.sleep, 1000)"])
+def test_a_command_exits_although_the_code_of_timed_out_episodes_goes_on(lab, hangs):
+    own = lab.task(f"""
+        async def swallow_everything():
+            while True:
+                try:
+                    await asyncio.sleep(1)
+                except BaseException:
+                    pass
+
+        @task
+        async def stubborn(params, episode):
+            {hangs}
+    """)
+    settings = "model=scripted/echo", "seed=range(3)", "episode_timeout=0.3", f"out={lab.out}"
+    assert lab.start("run", own, *settings).wait(timeout=90) == 1
+    assert lab.one("SELECT cause FROM episodes WHERE seed = 0") == "episode_timeout"
+
+
+def test_threads_that_were_given_up_on_leave_room_for_others():
+    executor, never = DaemonExecutor(1), threading.Event()
+    hung, dropped, wanted = executor.submit(never.wait), executor.submit(never.wait), executor.submit(int, "7")
+    assert dropped.cancel() and not wanted.running() and not wanted.done()
+    assert not hung.cancel() and wanted.result(30) == 7
+    assert isinstance(executor.submit(int, "x").exception(30), ValueError)
+    never.set()
 
 
 def test_replies_that_arrive_while_a_task_blocks_the_loop_are_read_and_the_code_is_named(lab, monkeypatch):
