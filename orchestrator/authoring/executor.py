@@ -1,6 +1,5 @@
 """The threads behind `asyncio.to_thread`, in which a task's work can hang without holding up the run."""
 
-import os
 import threading
 import time
 from collections import deque
@@ -9,14 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-# As in asyncio's own executor.
-_AT_ONCE = min(32, (os.cpu_count() or 1) + 4)
+# All episodes of a worker share these, so asyncio's own handful would be too few.
+_AT_ONCE = 64
 # Work that was given up on gets this many seconds to end when the loop closes.
 _LAST_WAIT = 2.0
 
 
-class _Job(Future[Any]):
-    def __init__(self, work: Callable[[], Any], release: Callable[["_Job"], None]) -> None:
+class _ThreadJob(Future[Any]):
+    def __init__(self, work: Callable[[], Any], release: Callable[["_ThreadJob"], None]) -> None:
         super().__init__()
         self._work, self._release = work, release
 
@@ -43,18 +42,18 @@ class DaemonExecutor(ThreadPoolExecutor):
     def __init__(self, at_once: int = _AT_ONCE) -> None:
         super().__init__(1)
         self._at_once, self._lock = at_once, threading.Lock()
-        self._waiting: deque[_Job] = deque()
-        self._running: dict[_Job, threading.Thread] = {}
+        self._waiting: deque[_ThreadJob] = deque()
+        self._running: dict[_ThreadJob, threading.Thread] = {}
         self._given_up: list[threading.Thread] = []
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Future[Any]:
-        job = _Job(partial(function, *args, **keywords), self._release)
+        job = _ThreadJob(partial(function, *args, **keywords), self._release)
         with self._lock:
             self._waiting.append(job)
             self._start_waiting()
         return job
 
-    def _release(self, job: _Job) -> None:
+    def _release(self, job: _ThreadJob) -> None:
         with self._lock:
             if (thread := self._running.pop(job, None)) and not job.done():
                 self._given_up = [*filter(threading.Thread.is_alive, self._given_up), thread]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from episweep.authoring.executor import DaemonExecutor
 from episweep.errors import ConfigError
 from episweep.version import __version__
 from episweep.worker.protocol import InOrder, Orders, WorkerSpec
@@ -43,6 +44,7 @@ class Actor:
         """The build, the worker's name and how many episodes it can hold. Every release keeps this method."""
         if self._home:
             os.environ["HOME"] = self._home
+        asyncio.get_running_loop().set_default_executor(DaemonExecutor())
         self._ready, self._orders = asyncio.Event(), InOrder[list[bytes]]()
         self._worker = Worker(self._ready.set)
         return build(), self._worker.name, self._worker.capacity
