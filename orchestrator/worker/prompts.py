@@ -153,7 +153,8 @@ class Prompts:
         place = self._places[key] = len(self.messages)
         size = len(encoded)
         if not is_plain:
-            copy = _sharing_texts(msgspec.json.decode(encoded), message)
+            is_flat = {*map(type, copy), *map(type, copy.values())} == {str}  # as a tool's result is
+            copy = dict(copy) if is_flat else _sharing_texts(msgspec.json.decode(encoded), message)
             self._rich.add(place)
             if not (isinstance(content, str | None) and copy.keys() <= _TEXT_FIELDS):
                 images = len(_IMAGE.findall(encoded))

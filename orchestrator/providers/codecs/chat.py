@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -23,17 +23,18 @@ _CALL_FIELDS = ("id", "type", "function")
 # In a stream, these fields of a message come piece by piece. Any other comes whole.
 _PIECEWISE = {"content", "reasoning", "reasoning_content", "refusal", "arguments", "text", "summary", "thinking"}
 _Count = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
+_CallField = Literal["id", "type", "function", "index"]
 
 
 # The ordinary reply, decoded in one pass. Whatever does not fit these types takes the tolerant path.
 class _Message(Struct, gc=False):
-    """This is the message of an ordinary reply: text, with no tool call or signed reasoning."""
+    """This is the message of an ordinary reply: text or tool calls, with no signed reasoning."""
 
-    content: str
+    content: str | None
     reasoning: str | None = None
     reasoning_content: None = None
     refusal: None = None
-    tool_calls: tuple[()] | None = None
+    tool_calls: list[dict[_CallField, str | _Count | dict[str, str]]] | None = None
     reasoning_details: None = None
     extra_content: None = None
     thinking_blocks: None = None
@@ -45,7 +46,7 @@ class _Choice(Struct, gc=False):
     """This is the one choice of an ordinary reply."""
 
     message: _Message
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     error: None = None
     logprobs: None = None
     native_finish_reason: None = None
@@ -154,7 +155,8 @@ class ChatCodec(Codec):
         choice, usage = body.choices[0], body.usage
         answer = Answer(
             http_status=200,
-            text=choice.message.content,
+            text=choice.message.content or "",
+            tool_calls=cast(list[Json], choice.message.tool_calls) or None,
             reasoning=choice.message.reasoning or None,
             finish_reason=choice.finish_reason,
             served_model=body.model,
