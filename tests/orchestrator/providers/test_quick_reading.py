@@ -9,7 +9,9 @@ from episweep.providers.endpoints import endpoint
 CODEC = Codecs(endpoint("openai/m", base_url="http://127.0.0.1:1")).choose({})
 FUNCTIONS = st.sampled_from([{"name": "f", "arguments": "{}"}, {"arguments": {}, "name": "f"}, {"name": "\ud800"}, "f"])
 EXTRAS = [{}, {}, {}, {"index": 0}, {"index": 2**64}, {"id": None}, {"extra_content": {"signature": "s"}}]
-CALLS = st.builds(lambda f, more: {"type": "function", "function": f, "id": "c"} | more, FUNCTIONS, st.sampled_from(EXTRAS))
+CALLS = st.builds(
+    lambda f, more: {"type": "function", "function": f, "id": "c"} | more, FUNCTIONS, st.sampled_from(EXTRAS)
+)
 MESSAGES = st.fixed_dictionaries(
     {"content": st.sampled_from([None, "", "<think>Hm.</think>Wait."]), "tool_calls": st.lists(CALLS, max_size=2)},
     optional={"reasoning": st.just("Hm.")},
