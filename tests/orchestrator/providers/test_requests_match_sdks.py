@@ -226,21 +226,26 @@ def test_messages_second_turn(server, claude, stream):
 
 
 @whole_and_streamed
-def test_gemini(server, google, stream):
-    sampling = {"response_format": FORMAT, "reasoning_effort": "low", "stop": "END", "seed": 1, "max_tokens": 900}
-    sampling |= {"tools": TOOLS, "tool_choice": NAMED, "logprobs": True, "top_logprobs": 2, "top_k": 5}
+@pytest.mark.parametrize("has_tools", [False, True], ids=["schema", "tools"])
+def test_gemini(server, google, stream, has_tools):
+    """Gemini 2 refuses a schema and tools at once."""
+    sampling = {"reasoning_effort": "low", "stop": "END", "seed": 1, "max_tokens": 900}
+    sampling |= {"logprobs": True, "top_logprobs": 2, "top_k": 5}
+    sampling |= {"tools": TOOLS, "tool_choice": NAMED} if has_tools else {"response_format": FORMAT}
+    schema = {"response_mime_type": "application/json", "response_json_schema": SCHEMA}
+    tools = {
+        "tools": [{"function_declarations": [WEATHER | {"parameters_json_schema": CITY}]}],
+        "tool_config": {"function_calling_config": {"mode": "ANY", "allowed_function_names": ["weather"]}},
+    }
     ours(server, "gemini/gemini-2.5-pro", PICTURES, stream, **sampling)
     images = [genai_types.Part.from_bytes(data=PIXELS, mime_type="image/png"), genai_types.Part.from_uri(file_uri=LINK)]
     config = genai_types.GenerateContentConfig(
+        **(tools if has_tools else schema),
         system_instruction="Be brief.",
-        response_mime_type="application/json",
-        response_json_schema=SCHEMA,
         thinking_config={"thinking_budget": 1024, "include_thoughts": True},
         stop_sequences=["END"],
         seed=1,
         max_output_tokens=900,
-        tools=[{"function_declarations": [WEATHER | {"parameters_json_schema": CITY}]}],
-        tool_config={"function_calling_config": {"mode": "ANY", "allowed_function_names": ["weather"]}},
         response_logprobs=True,
         logprobs=2,
         top_k=5,
@@ -248,7 +253,8 @@ def test_gemini(server, google, stream):
     generate = google.models.generate_content_stream if stream else google.models.generate_content
     list(generate(model="gemini-2.5-pro", contents=["Compare.", *images], config=config))
     assert_alike(server)
-    assert_in_order(server)
+    if not has_tools:
+        assert_in_order(server)
 
 
 def test_gemini_second_turn(server, google):

@@ -20,6 +20,9 @@ class Bench:
     def channel(self, agent, role):
         return self
 
+    async def tool(self, *_):
+        raise AssertionError("The study has no tools.")
+
     def record(self, table, row):
         self.tables.setdefault(table, []).append(row)
 
