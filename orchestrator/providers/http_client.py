@@ -84,37 +84,37 @@ class HttpClient:
         self, method: str, url: URL, headers: Mapping[str, str], data: Any, largest: int = LARGEST_REPLY
     ) -> tuple[int, bytes, Mapping[str, str]]:
         """The status, body and headers. Raises `NoResponse`."""
-        timeout = asyncio.timeout(None)
+        task = self._deadlines.start()
         try:
-            async with timeout:
-                self._deadlines.start(timeout)
-                response = await self._session.request(
-                    method, url, data=data, headers=headers, allow_redirects=False, proxy=self._proxy
-                )
-                stream = response.content
-                try:
-                    raw = await stream.readany()
-                    if not stream.at_eof():
-                        whole = bytearray(raw)
-                        while chunk := await stream.readany():
-                            whole += chunk
-                            if len(whole) > largest:
-                                raise NoResponse("reset", f"The reply is larger than {largest >> 20} MB.")
-                        raw = bytes(whole)
-                except BaseException:
-                    response.close()
-                    raise
-                response.release()
+            response = await self._session.request(
+                method, url, data=data, headers=headers, allow_redirects=False, proxy=self._proxy
+            )
+            stream = response.content
+            try:
+                raw = await stream.readany()
+                if not stream.at_eof():
+                    whole = bytearray(raw)
+                    while chunk := await stream.readany():
+                        whole += chunk
+                        if len(whole) > largest:
+                            raise NoResponse("reset", f"The reply is larger than {largest >> 20} MB.")
+                    raw = bytes(whole)
+            except BaseException:
+                response.close()
+                raise
+            response.release()
         except _NOT_SENT as error:
             # A proxy's error spells out its address, password included.
             reason = f"the proxy answered {error.status}" if isinstance(error, aiohttp.ClientResponseError) else error
             raise NoResponse("unreachable", f"Cannot connect to {self._origin}: {reason}") from None
-        except TimeoutError:
+        except (TimeoutError, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and not self._deadlines.has_ended(task):
+                raise
             raise NoResponse("timeout", f"No whole reply within {self._timeout:g} s (api.timeout).") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise NoResponse("reset", f"The connection broke: {type(error).__name__}: {error}") from None
         finally:
-            self._deadlines.stop(timeout)
+            self._deadlines.stop(task)
         return response.status, raw, response.headers
 
     async def close(self) -> None:

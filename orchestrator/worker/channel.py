@@ -58,7 +58,7 @@ class MuteReply(Reply):
 class Request:
     """A call between being asked and being released. `stream` says that an earlier attempt went silent."""
 
-    __slots__ = ("answer", "channel", "future", "key", "messages", "sampling", "stream")
+    __slots__ = ("answer", "channel", "future", "key", "messages", "on_cancel", "sampling", "stream")
 
     def __init__(
         self, channel: "AgentChannel", key: str, sampling: Mapping[str, Any], future: "asyncio.Future[Reply]"
@@ -67,10 +67,13 @@ class Request:
         self.messages: Sequence[Message] = ()
         self.answer: Answer | None = None
         self.stream = False
+        self.on_cancel: Callable[[Any], None] | None = None
 
     def deliver(self, answer: Answer) -> None:
         if self.future.done():
             return
+        if self.on_cancel:
+            self.future.remove_done_callback(self.on_cancel)
         if answer.cause:
             kind = Refusal if answer.cause == "refusal" else ContextOverflow
             self.future.set_exception(kind(answer.error or answer.text or answer.cause))

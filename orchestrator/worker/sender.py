@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable
 from functools import lru_cache, partial
 from time import perf_counter
-from typing import Any
 
 import msgspec
 
@@ -14,7 +13,7 @@ from episweep.providers.wire import LOST, SIGNATURE, Answer
 from episweep.storage.records import PROBE, Asked, Stepped
 from episweep.storage.step_kinds import CALL, CANCELLED
 from episweep.worker import scripted
-from episweep.worker.channel import Request
+from episweep.worker.channel import AgentChannel, Request
 from episweep.worker.protocol import Cancelled, Done, Orders, Report, StepEnded
 from episweep.worker.resources import WorkerResources
 
@@ -44,13 +43,12 @@ class Sender:
         asked.serial = serial = next(self._serials)
         self._requests[serial] = request
         self._post(asked)
-        request.future.add_done_callback(partial(self._report_if_cancelled, serial, request))
+        request.on_cancel = partial(self._report_cancelled, serial, request.channel, request.key)
+        request.future.add_done_callback(request.on_cancel)
 
-    def _report_if_cancelled(self, serial: int, request: Request, future: "asyncio.Future[Any]") -> None:
-        if future.cancelled():
-            self._post(Cancelled(serial))
-            episode, agent = request.channel.episode, request.channel.agent
-            episode.inbox.note(Stepped(episode.id, request.key, agent, None, CALL, CANCELLED))
+    def _report_cancelled(self, serial: int, channel: AgentChannel, key: str, _: object) -> None:
+        self._post(Cancelled(serial))
+        channel.episode.inbox.note(Stepped(channel.episode.id, key, channel.agent, None, CALL, CANCELLED))
 
     def commit(self, row: Stepped, on_release: Callable[[], None]) -> None:
         self._rows[serial := next(self._serials)] = on_release

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Generator
 from pathlib import Path
 from typing import Any
 
+from episweep.worker import eager
 from episweep.worker.crashes import CrashLog
 from episweep.worker.waits import Branch, EpisodeTasks
 
@@ -42,10 +43,12 @@ class Watchdog:
         task.add_done_callback(owner.alive.discard)
         return task
 
-    def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> "asyncio.Task[Any]":
+    def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> "asyncio.Future[Any]":
         """A task that an episode's code creates belongs to that episode."""
         if self.running:
             return self.follow(self.running, coroutine, loop=loop, **options)
+        if eager.writes_body(coroutine):
+            return eager.start(loop, coroutine)
         return asyncio.Task(coroutine, loop=loop, **options)
 
     def _watch(self) -> None:

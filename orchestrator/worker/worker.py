@@ -108,6 +108,6 @@ def _unless_orphaned(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -
 
 def tune_process() -> int:
     """Fit the process to thousands of open calls. Gives how many it can hold."""
-    gc.set_threshold(max(20_000, gc.get_threshold()[0]), 10, 20)
+    gc.set_threshold(max(100_000, gc.get_threshold()[0]), 10, 20)
     soft = raise_file_limit()
     return max(soft - 256, soft // 3)
