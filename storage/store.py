@@ -152,7 +152,7 @@ class Store:
         try:
             self._reserve.unlink(missing_ok=True)
             self.compact_all()
-            from episweep.storage.views import export_plan
+            from episweep.storage.plan_export import export_plan
 
             export_plan(self.folder)
         finally:
