@@ -69,6 +69,7 @@ class Steps:
         self.failures: dict[str, BaseException] = {}
         self.skips_work = self.changes_state = False
         self._episode, self._threads = episode, threads
+        self._tool_turn = asyncio.Lock()
         self._draws: dict[str, int] = {}
 
     async def step(
@@ -221,10 +222,13 @@ class Steps:
             raise
 
     async def _in_place(self, place: str, work: _Function, is_timed: bool, is_tool: bool) -> Any:
-        if _is_async(work.function) or (is_tool and _holds_sqlite(work.function)):
-            result = work.function(*work.args)
-            return await result if inspect.isawaitable(result) else result
-        return await self._threads.run(place, work.function, work.args, is_timed)
+        # Tools share the episode's state, so threads that ran side by side would race, and no replay could follow.
+        async with self._tool_turn if is_tool and not in_step.get() else nullcontext():
+            if _is_async(work.function) or (is_tool and _holds_sqlite(work.function)):
+                result = work.function(*work.args)
+            else:
+                result = await self._threads.run(place, work.function, work.args, is_timed)
+        return await result if inspect.isawaitable(result) else result
 
     def _working(self) -> AbstractContextManager[None]:
         return self._episode.replay.working() if self._episode.replay else nullcontext()
@@ -271,7 +275,9 @@ def _title(row: Stepped) -> str:
 
 def _told(row: Stepped) -> str:
     """What the task was told."""
-    return (row.error if row.status == ERROR else row.result) or ""
+    if row.status == ERROR:
+        return row.error or ""
+    return value if isinstance(value := msgspec.json.decode(row.result or "null"), str) else row.result or ""
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

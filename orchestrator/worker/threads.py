@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import inspect
 import threading
 from collections.abc import Awaitable, Callable, Hashable
 from contextlib import nullcontext, suppress
@@ -34,8 +33,7 @@ class Threads:
         """Work that `is_timed` gets a thread at once, or other episodes' work could make it time out."""
         is_suspect = self._crashes().is_suspect(place)
         async with self._suspect_lock if is_suspect else nullcontext() if is_timed else self._slots:
-            result = await self._start(place, contextvars.copy_context(), function, args)
-        return await result if inspect.isawaitable(result) else result
+            return await self._start(place, contextvars.copy_context(), function, args)
 
     def shared(self, place: str, key: Hashable, load: Callable[[], Any]) -> Awaitable[Any]:
         """A load belongs to no episode. One that failed is tried again by the next episode that asks."""

@@ -69,7 +69,7 @@ def test_tools_rebuild_their_state_and_those_that_run_once_keep_their_results_an
 def test_after_a_tool_gives_another_result_a_resume_goes_on_live_and_rescore_leaves_the_episode(lab):
     assert play_and_resume(lab, "weather, add, episweep.once(closed), colleague") == ("new 1 Error: new Yes.", 1, 4)
     [warning] = warning_log.read(lab.out)
-    assert """The tool 'weather' gave another result: it was '"old"', and is now '"new"'.""" in warning
+    assert "The tool 'weather' gave another result: it was 'old', and is now 'new'." in warning
     assert session.rescore(lab.out) == (1, [])
 
     (lab.folder / "weather").write_text("newer")
@@ -104,3 +104,29 @@ def test_a_tool_that_reads_the_providers_key_passes_it_to_no_model_or_file(lab, 
     with Server(replies=obliging) as server:
         lab.run(own, "model=openai/m", "api.key_env=OPENAI_API_KEY", *server.overrides())
     assert lab.one("SELECT metrics.told, result FROM episodes, steps") == (told, f'"{told}"')
+
+
+def test_agents_that_share_tools_side_by_side_meet_the_same_state_in_a_replay(lab):
+    own = lab.task("""
+        import random
+
+        def busy(messages, sampling, rng):
+            return {"name": rng.choice(["take", "count"]), "arguments": {}} if len(messages) < 12 else "Done."
+
+        @task(baselines={"busy": busy})
+        async def shared(params, episode):
+            taken = []
+
+            def take():
+                time.sleep(random.SystemRandom().random() / 500)
+                taken.append(len(taken))
+                return taken
+
+            async def count():
+                return len(taken)
+
+            await asyncio.gather(*(episode.agent(name, tools=[take, count]).reply("Go.") for name in "abc"))
+            return {"taken": len(taken)}
+    """)
+    lab.run(own, "model=scripted/busy", "seed=range(8)")
+    assert session.rescore(lab.out) == (8, [])
