@@ -19,10 +19,10 @@ def start(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None])
     except StopIteration:
         (done := loop.create_future()).set_result(None)
         return done
-    return asyncio.Task(_Started(coroutine, awaited), loop=loop)
+    return asyncio.Task(_WaitingCoroutine(coroutine, awaited), loop=loop)
 
 
-class _Started(Coroutine[Any, Any, None]):
+class _WaitingCoroutine(Coroutine[Any, Any, None]):
     """A coroutine that already waits for something, which its task has yet to learn."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, None], awaited: Any) -> None:
