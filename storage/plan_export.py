@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from episweep.storage import files, parquet, plan_tables
+from episweep.storage import parquet, plan_tables
 from episweep.storage.manifest import journals, read_manifest
 from episweep.storage.plan import SUPERSEDED, read_plan
 from episweep.storage.rows import typed
@@ -31,9 +31,7 @@ def export_plan(folder: Path) -> None:
     tables = plan_tables.tables(plan, manifest.fields)
     tables["cells"] = _with_counts(tables["cells"], [folder / name for name in manifest.files.get("episodes", [])])
     for name, table in tables.items():
-        (folder / name).mkdir(exist_ok=True)
-        parquet.write(draft := folder / name / f"{name}.tmp", table.schema, [table])
-        files.publish(draft, draft.with_suffix(".parquet"))
+        plan_tables.write(folder, name, table)
 
 
 def _with_counts(cells: pa.Table, episode_files: list[Path]) -> pa.Table:

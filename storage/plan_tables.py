@@ -1,12 +1,13 @@
 """The tables that come from a run's plan."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from episweep.storage import seeds
+from episweep.storage import files, parquet, seeds
 from episweep.storage.manifest import Field
 from episweep.storage.plan import Cell, Plan
 from episweep.storage.rows import TIME, describe, typed
@@ -105,3 +106,10 @@ def _settings(cell: Cell) -> dict[str, str]:
 
 def _json(value: Any) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def write(folder: Path, name: str, table: pa.Table) -> None:
+    """Replace the Parquet file of one of these tables."""
+    (folder / name).mkdir(exist_ok=True)
+    parquet.write(draft := folder / name / f"{name}.tmp", table.schema, [table])
+    files.publish(draft, draft.with_suffix(".parquet"))

@@ -86,10 +86,7 @@ def export_plan(folder: Path) -> None:
     """Write the tables that come from the plan as Parquet too."""
     with closing(connect(folder)) as db:
         for table in PLAN_TABLES:
-            rows = db.sql(f"FROM {table}").to_arrow_table()
-            (folder / table).mkdir(exist_ok=True)
-            parquet.write(draft := folder / table / f"{table}.tmp", rows.schema, [rows])
-            files.publish(draft, draft.with_suffix(".parquet"))
+            plan_tables.write(folder, table, db.sql(f"FROM {table}").to_arrow_table())
 
 
 class _Snapshot:

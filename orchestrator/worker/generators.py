@@ -13,7 +13,7 @@ from functools import cache, cached_property, wraps
 from hashlib import sha256
 from typing import Any
 
-from episweep.worker.waits import is_library
+from episweep.worker.waits import is_third_party
 
 
 class Generators:
@@ -41,7 +41,7 @@ def install() -> None:
     replacements = _replace_functions()
     for module in list(sys.modules.values()):
         scope = getattr(module, "__dict__", {})
-        is_users = scope.get("__name__") == "__main__" or not is_library(scope.get("__file__") or random.__file__)
+        is_users = scope.get("__name__") == "__main__" or not is_third_party(scope.get("__file__") or random.__file__)
         for name, value in list(scope.items()) if is_users else ():
             if id(value) in replacements:
                 scope[name] = replacements[id(value)]

@@ -19,7 +19,7 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any
 
-from episweep.worker.waits import is_library
+from episweep.worker.waits import is_third_party
 
 # A change beyond this many values from one variable, or this many files, goes unseen.
 _MOST_VALUES, _MOST_FILES = 5000, 2000
@@ -118,7 +118,7 @@ def _parts(value: Any) -> Iterator[Any]:
 def _is_cache(kind: type, name: str) -> bool:
     """Whether a library fills this attribute when the object is only read, as pandas and NetworkX do."""
     is_lazy = "cache" in name.lower() or isinstance(getattr(kind, name, None), cached_property)
-    return is_lazy and is_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
+    return is_lazy and is_third_party(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
 
 
 def _own_state(value: Any) -> Any:

@@ -196,7 +196,11 @@ class Steps:
         if own:
             tokens += in_step.set(row), generators.current.set(own), state.temporary.set(None)
         try:
-            with self._working() if is_awaited and (own or not _is_async(work.function)) else nullcontext():
+            with (
+                self._working()
+                if is_awaited and (own or not inspect.iscoroutinefunction(work.function))
+                else nullcontext()
+            ):
                 returned = await self._call(f"{episode.id} {row.key}", work, is_timed, is_tool=row.agent is not None)
             row.result = _encode(values.plain(work.render(returned))).decode()
             if row.agent is not None:  # The model decides what a tool reads, and that may be the environment.
@@ -224,7 +228,7 @@ class Steps:
     async def _in_place(self, place: str, work: _Function, is_timed: bool, is_tool: bool) -> Any:
         # Tools share the episode's state, so threads that ran side by side would race, and no replay could follow.
         async with self._tool_turn if is_tool and not in_step.get() else nullcontext():
-            if _is_async(work.function) or (is_tool and _holds_sqlite(work.function)):
+            if inspect.iscoroutinefunction(work.function) or (is_tool and _holds_sqlite(work.function)):
                 result = work.function(*work.args)
             else:
                 result = await self._threads.run(place, work.function, work.args, is_timed)
@@ -278,10 +282,6 @@ def _told(row: Stepped) -> str:
     if row.status == ERROR:
         return row.error or ""
     return value if isinstance(value := msgspec.json.decode(row.result or "null"), str) else row.result or ""
-
-
-def _is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function)
 
 
 def _holds_sqlite(function: Callable[..., Any]) -> bool:

@@ -19,7 +19,7 @@ from episweep.storage.step_kinds import SLEEP, THREAD, TIMEOUT
 from episweep.worker import watchdog
 from episweep.worker.inbox import Inbox
 from episweep.worker.replay import Claim, Replay
-from episweep.worker.waits import ThreadResult, is_asyncio, is_library
+from episweep.worker.waits import ThreadResult, is_asyncio, is_third_party
 
 # A loop that polls would fill the record.
 _MOST_FROM_ONE_FUNCTION = 1000
@@ -94,7 +94,7 @@ class Timers:
         self._counts[place := f"{kind} {name}"] += 1
         row = Stepped(self.inbox.tasks.episode, f"{place}.{self._counts[place]}", name, None, kind)
         # A library sets timers as its connections need them, which is not the same each time.
-        return row, not is_library(file) and (kind == TIMEOUT or self._counts[place] <= _MOST_FROM_ONE_FUNCTION)
+        return row, not is_third_party(file) and (kind == TIMEOUT or self._counts[place] <= _MOST_FROM_ONE_FUNCTION)
 
     def shorten(self, name: str, seconds: float) -> float:
         """How long a recorded sleep of this function takes in the replay."""

@@ -1,13 +1,15 @@
 """Knows the asyncio tasks of one episode: whether they have come to rest, and what they are waiting for."""
 
 import asyncio
-import sysconfig
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
 from zlib import crc32
+
+from episweep.sweep.imports import is_library
 
 # Callbacks pass between tasks unseen: each nested `gather` or `shield` takes one more turn of the loop.
 _QUIET_TURNS = 5
@@ -16,7 +18,6 @@ _MOST_TURNS = 200
 _ASYNCIO = str(Path(asyncio.__file__).parent)
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 _OWN = (str(Path(__file__).parent), str(Path(__file__).parents[1] / "authoring"))
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 _BETWEEN_TASKS = ("locks.py", "queues.py", "taskgroups.py", "tasks.py")
 _FINITE = ("threads.py", "subprocess.py", "base_subprocess.py")
 
@@ -59,8 +60,10 @@ class Branch(asyncio.Task[Any]):
 IsLent = Callable[[Any, Iterable[Any]], bool]
 
 
-def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) and not file.startswith(_PACKAGE)
+@cache
+def is_third_party(file: str) -> bool:
+    """Whether a file is a library's. The built-in studies count as task code, also where Episweep is installed."""
+    return is_library(file) and not file.startswith(_PACKAGE)
 
 
 def is_asyncio(file: str) -> bool:
@@ -111,8 +114,8 @@ def _wait_of(task: "asyncio.Task[Any]", is_lent: IsLent | None) -> Wait:
     if name in _FINITE:
         return Wait.WORK
     if is_lent and isinstance(lock := frames[-1].f_locals.get("self"), asyncio.Lock | asyncio.Semaphore):
-        scopes = (frame.f_globals for frame in frames if not is_library(frame.f_code.co_filename))
+        scopes = (frame.f_globals for frame in frames if not is_third_party(frame.f_code.co_filename))
         if is_lent(lock, (value for scope in scopes for value in list(scope.values()))):
             return Wait.WORK
     # Libraries wait for sockets through events and queues too.
-    return Wait.INSIDE if name in _BETWEEN_TASKS and not is_library(caller) else Wait.UNKNOWN
+    return Wait.INSIDE if name in _BETWEEN_TASKS and not is_third_party(caller) else Wait.UNKNOWN

@@ -3,19 +3,18 @@
 import asyncio
 import ctypes
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Coroutine, Generator
 from pathlib import Path
 from typing import Any
 
+from episweep.sweep.imports import is_library
 from episweep.worker import eager
 from episweep.worker.crashes import CrashLog
 from episweep.worker.waits import Branch, EpisodeTasks
 
 _LOOK_EVERY, _BLOCKED_AFTER = 0.25, 3.0
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
 
 
 class EpisodeOverdue(BaseException):
@@ -73,7 +72,7 @@ class Watchdog:
     def _place(self) -> str:
         """The innermost line that the loop is at, preferably outside libraries."""
         stack = traceback.extract_stack(sys._current_frames()[self._loop_thread])
-        own = [frame for frame in stack if frame.filename != __file__ and not frame.filename.startswith(_LIBRARIES)]
+        own = [frame for frame in stack if frame.filename != __file__ and not is_library(frame.filename)]
         frame = (own or stack)[-1]
         return f"in {frame.name} ({Path(frame.filename).name}, line {frame.lineno})"
 
