@@ -195,12 +195,9 @@ class Steps:
         tokens: list[Token[Any]] = []
         if own:
             tokens += in_step.set(row), generators.current.set(own), state.temporary.set(None)
+        is_work = is_awaited and (own is not None or not inspect.iscoroutinefunction(work.function))
         try:
-            with (
-                self._working()
-                if is_awaited and (own or not inspect.iscoroutinefunction(work.function))
-                else nullcontext()
-            ):
+            with self._working() if is_work else nullcontext():
                 returned = await self._call(f"{episode.id} {row.key}", work, is_timed, is_tool=row.agent is not None)
             row.result = _encode(values.plain(work.render(returned))).decode()
             if row.agent is not None:  # The model decides what a tool reads, and that may be the environment.
