@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from episweep.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from episweep import stats
     from episweep.authoring.agent import Agent
     from episweep.authoring.episode import Episode
     from episweep.authoring.reply import Reply, Usage
@@ -50,6 +51,7 @@ __all__ = [
     "read_cases",
     "resume",
     "run",
+    "stats",
     "task",
 ]
 
@@ -68,6 +70,8 @@ _HOMES = (
 
 
 def __getattr__(name: str) -> Any:
+    if name == "stats":
+        return import_module("episweep.stats")
     if name in __all__:
         for home in _HOMES:
             if value := getattr(import_module(f"episweep.{home}"), name, None):

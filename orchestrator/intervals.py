@@ -1,15 +1,14 @@
 """This module gives means their 95% intervals.
 
-DuckDB reduces the episodes to a few sums, and these formulas finish the job.
+DuckDB, or `episweep.stats`, reduces the values to a few sums, and these formulas finish the job.
+SciPy loads on first use, because workers import this module with any task whose report uses `episweep.stats`.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import sqrt
+from math import hypot, inf, sqrt
 from statistics import NormalDist
 from typing import Any
-
-from scipy.special import gammaincinv, stdtrit
 
 from episweep.authoring.report import Results
 
@@ -39,6 +38,13 @@ SELECT key, metric, n, mean, constant, "binary", magnitude, count(*) FILTER (par
        coalesce(sum(r * r) FILTER (part = 'value'), 0) AS value_squares
 FROM residuals GROUP BY key, metric, n, mean, constant, "binary", magnitude
 """
+
+
+def quantile(freedom: float = inf) -> float:
+    """How many standard errors a 95% interval reaches to either side, by Student's t."""
+    from scipy.special import stdtrit
+
+    return _Z if freedom == inf else float(stdtrit(freedom, 0.975))
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class Moments:
         # A few cases that agree would otherwise hide part of the spread between seeds.
         if self.seeds > 1:
             options.append((self.seed_squares / self.n**2, self.seeds - 1))
-        spreads = [(variance, float(stdtrit(freedom, 0.975))) for variance, freedom in options]
+        spreads = [(variance, quantile(freedom)) for variance, freedom in options]
         return max(spreads, key=lambda spread: spread[0] * spread[1] ** 2)
 
     @property
@@ -104,7 +110,7 @@ def moments(results: Results, observations: str, *parameters: Any) -> dict[tuple
     return {(row.pop("key"), row.pop("metric")): Moments(**row) for row in rows}
 
 
-def mean_interval(sample: Moments) -> Interval:
+def mean_interval(sample: Moments, skew_factor: float = 1) -> Interval:
     """Student's interval, stretched towards a long tail by Johnson's correction for skew.
 
     Equal values say nothing about the spread, so they get no interval rather than one of width zero.
@@ -113,12 +119,14 @@ def mean_interval(sample: Moments) -> Interval:
         return None, None
     error, t = sqrt(sample.variance), sample.t
     skew = sample.cubes * (sample.clusters / (sample.clusters - 1)) ** 1.5 / (error * sample.n) ** 3
-    stretch = error * skew * (2 * t**2 + 1) / 6
+    stretch = skew_factor * error * skew * (2 * t**2 + 1) / 6
     return sample.mean - t * error + min(stretch, 0), sample.mean + t * error + max(stretch, 0)
 
 
 def rate_interval(sample: Moments) -> Interval:
     """Wilson's interval. It starts too high after one to three events, so there it takes the Poisson bound."""
+    from scipy.special import gammaincinv
+
     if sample.clusters < 2:
         return None, None
     rate, size = sample.mean, sample.effective_size
@@ -139,3 +147,35 @@ def rate_difference_interval(sample: Moments) -> Interval:
     centre, discordant = sample.mean * size / (size + 2), (sample.magnitude * size + 2) / (size + 2)
     half = _Z * sqrt((discordant - centre**2) / (size + 2))
     return max(min(centre - half, sample.mean), -1.0), min(max(centre + half, sample.mean), 1.0)
+
+
+def reach(sample: Moments, least: float, most: float) -> tuple[float, float]:
+    """How far below and above its own mean the true mean of a sample may lie, as one term of a difference.
+
+    All the samples of that difference lie between `least` and `most`. Equal values may have missed an outcome
+    at either end, as often as a rate with no event allows.
+    """
+    if sample.constant:
+        unseen = _Z**2 / (sample.clusters + _Z**2)
+        return unseen * (sample.mean - least), unseen * (most - sample.mean)
+    is_rate = sample.binary and (least, most) == (0, 1)
+    # A small sample understates its own skew. With the usual stretch, 20 lognormal scores are covered 91% of the time.
+    low, high = rate_interval(sample) if is_rate else mean_interval(sample, skew_factor=2)
+    return (inf, inf) if low is None or high is None else (sample.mean - low, high - sample.mean)
+
+
+def unpaired_interval(a: Moments, b: Moments, least: float, most: float) -> Interval:
+    """Zou and Donner's interval for B less A, which joins those of two independent samples.
+
+    For rates that is Newcombe's. It and Agresti and Caffo's each fall short at some rates, so this spans both.
+    """
+    (below_a, above_a), (below_b, above_b) = reach(a, least, most), reach(b, least, most)
+    below, above = hypot(below_b, above_a), hypot(above_b, below_a)
+    if min(a.n, b.n) < 2 or not 0 < below + above < inf:
+        return None, None
+    low, high = b.mean - a.mean - below, b.mean - a.mean + above
+    if not (a.binary and b.binary and (least, most) == (0, 1)):
+        return low, high
+    rate_a, rate_b = ((sample.mean * sample.n + 1) / (sample.n + 2) for sample in (a, b))
+    half = _Z * sqrt(rate_a * (1 - rate_a) / (a.n + 2) + rate_b * (1 - rate_b) / (b.n + 2))
+    return max(min(low, rate_b - rate_a - half), -1.0), min(max(high, rate_b - rate_a + half), 1.0)

@@ -11,7 +11,7 @@ from episweep import servers
 from episweep.core.routes import QuotaPool, Route
 from episweep.errors import ConfigError
 from episweep.planning import estimate as estimates
-from episweep.planning.estimate import Estimate, Work
+from episweep.planning.estimate import PlanEstimate, Work
 from episweep.planning.evidence import BASES, OWN, EvidenceFinder
 from episweep.planning.ranges import Range, exactly
 from episweep.results.status import status
@@ -114,7 +114,7 @@ def _divide(
     return shares, todo
 
 
-def _rows(shares: Sequence[CellWork], works: Sequence[Work], found: Estimate) -> list[dict[str, Any]]:
+def _rows(shares: Sequence[CellWork], works: Sequence[Work], found: PlanEstimate) -> list[dict[str, Any]]:
     bases, rows = {work.cell.id: work.evidence.basis for work in works}, []
     for share, label in zip(shares, labels([share.cell for share in shares]), strict=True):
         cell, counts = share.cell, share.counts
@@ -130,7 +130,7 @@ def _rows(shares: Sequence[CellWork], works: Sequence[Work], found: Estimate) ->
 
 
 def _limits(
-    project: Project, found: Estimate, routes: Sequence[Route], runs: Iterable[Path], spent: float
+    project: Project, found: PlanEstimate, routes: Sequence[Route], runs: Iterable[Path], spent: float
 ) -> dict[str, Any]:
     operation, concurrency = project.operation, concurrency_of(project, routes)
     quotas = _quotas(routes, runs)

@@ -128,6 +128,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+def test_the_page_on_statistics_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    blocks, names = BLOCK.findall(text_of("docs/statistics.md")), {}
+    for code in (code for _, language, code in blocks if language == "python"):
+        exec(code, names)
+    assert capsys.readouterr().out == "".join(code for _, language, code in blocks if language == "text")
+    assert [name for name in episweep.stats.__all__ if f"`{name}" not in text_of("docs/statistics.md")] == []
+
+
 def test_the_test_that_the_page_on_tools_shows_passes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     task, test = (code for _, language, code in BLOCK.findall(text_of("docs/tools.md")) if language == "python")

@@ -26,7 +26,7 @@ _CPU_FOR_A_CALL = {"native": 0.0005, "litellm": 0.007, None: 0.0003}
 _CPU_FOR_AN_EPISODE = 0.0003
 _HOURS_FOR_A_ROUND = Range(0.02, 1, 24)
 _IN_FLIGHT = len(UNITS)
-# What one episode takes, under the names of `Estimate.totals`. A missing name gives 0.
+# What one episode takes, under the names of `PlanEstimate.totals`. A missing name gives 0.
 Load = defaultdict[Hashable, float]
 
 
@@ -50,7 +50,7 @@ class _PricedModel(NamedTuple):
 
 
 @dataclass
-class Estimate:
+class PlanEstimate:
     """This holds what the episodes that are left will probably use.
 
     `totals` has `calls`, `usd`, `seconds`, `cpu`, and each `(pool, unit)`. `cells` has the first two by cell.
@@ -71,8 +71,8 @@ class Estimate:
     checkpoints: int = 0
 
 
-def estimate(works: Sequence[Work]) -> Estimate:
-    found = Estimate()
+def estimate(works: Sequence[Work]) -> PlanEstimate:
+    found = PlanEstimate()
     measured: dict[tuple[Hashable, Hashable], list[Measured]] = defaultdict(list)
     known: dict[Hashable, tuple[list[list[Load]], dict[Hashable, Range]]] = {}
     for work in works:
@@ -157,7 +157,7 @@ def _cost(route: Route, use: RoleUsage, terms: Terms) -> float | None:
     return use.calls * (route.price.cost(mean, route.is_batched, terms) or 0.0)
 
 
-def rounds(found: Estimate, concurrency: int) -> Range | None:
+def rounds(found: PlanEstimate, concurrency: int) -> Range | None:
     """How many batches the episodes wait for, one after another."""
     if not found.depth.high:
         return None
@@ -166,7 +166,7 @@ def rounds(found: Estimate, concurrency: int) -> Range | None:
     return found.depth * (waves + Range(0, found.checkpoints / 2, found.checkpoints))
 
 
-def _most_waves(found: Estimate, concurrency: int) -> int:
+def _most_waves(found: PlanEstimate, concurrency: int) -> int:
     """Under a budget, the scheduler starts few episodes until some have ended, then as many as can be reserved for."""
     todo, left, cost = ceil(found.episodes.high), found.left, found.totals["usd"].high
     if left == inf or not (found.held and cost):
@@ -180,7 +180,7 @@ def _most_waves(found: Estimate, concurrency: int) -> int:
 
 
 def hours(
-    found: Estimate, concurrency: int, engine: Engine, quotas: Mapping[QuotaPool, Sequence[float | None]]
+    found: PlanEstimate, concurrency: int, engine: Engine, quotas: Mapping[QuotaPool, Sequence[float | None]]
 ) -> tuple[Range, str]:
     """The time that the slowest limit allows, and that limit's name."""
     limits = dict(_seconds(found, concurrency, engine, quotas))
@@ -190,7 +190,7 @@ def hours(
 
 
 def _seconds(
-    found: Estimate, concurrency: int, engine: Engine, quotas: Mapping[QuotaPool, Sequence[float | None]]
+    found: PlanEstimate, concurrency: int, engine: Engine, quotas: Mapping[QuotaPool, Sequence[float | None]]
 ) -> Iterator[tuple[str, Range]]:
     totals, cores = found.totals, 1 if engine.name == "local" else engine.workers or os.cpu_count() or 1
     # Latency changes with the provider's load.

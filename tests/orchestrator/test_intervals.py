@@ -3,9 +3,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from episweep import Results
+from episweep import Results, stats
 from episweep.intervals import mean_interval, moments, rate_difference_interval, rate_interval
-from support.lazy import stats
+from support.lazy import stats as scipy
 
 
 def reduced(samples, clusters=None, seeds=None):
@@ -29,7 +29,7 @@ def coverage(interval, samples, truth):
 @pytest.mark.parametrize(("wins", "n"), [(0, 10), (4, 8), (7, 20), (30, 30)])
 def test_a_rate_gets_wilsons_interval(wins, n):
     (sample,) = reduced([1] * wins + [0] * (n - wins))
-    assert rate_interval(sample) == pytest.approx(stats.binomtest(wins, n).proportion_ci(method="wilson"))
+    assert rate_interval(sample) == pytest.approx(scipy.binomtest(wins, n).proportion_ci(method="wilson"))
 
 
 def test_a_single_event_leaves_room_for_a_very_low_rate():
@@ -39,7 +39,7 @@ def test_a_single_event_leaves_room_for_a_very_low_rate():
 
 def test_a_symmetric_sample_gets_students_interval():
     values = [1, 2, 4, 6, 7]
-    assert mean_interval(*reduced(values)) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+    assert mean_interval(*reduced(values)) == pytest.approx(scipy.ttest_1samp(values, 0).confidence_interval())
 
 
 @pytest.mark.parametrize("interval", [mean_interval, rate_interval, rate_difference_interval])
@@ -102,3 +102,21 @@ def test_two_cases_that_agree_hide_none_of_the_spread_between_seeds():
     design = np.repeat(range(2), 30), np.tile(range(30), 2)
     assert 0.935 <= coverage(mean_interval, reduced(np.tile(by_seed, 2), *design), 0) <= 0.98
     assert 0.935 <= coverage(rate_interval, reduced(np.tile(by_seed > 0, 2), *design), 0.5) <= 0.99
+
+
+def ends(found):
+    return found.low, found.high
+
+
+@pytest.mark.parametrize("labels", [(), ("clusters",), ("clusters", "seeds")])
+def test_the_public_functions_give_the_intervals_of_the_reports(labels):
+    rng = np.random.default_rng(0)
+    design = {name: {"clusters": np.repeat(range(8), 5), "seeds": np.tile(range(5), 8)}[name] for name in labels}
+    scores = (rng.exponential(size=(8, 5)) + rng.normal(size=(8, 1)) + rng.normal(size=5)).ravel()
+    wins, others = (scores > 1).astype(int), rng.integers(2, size=40)
+    of_scores, of_wins, of_gaps = (reduced(values, **design)[0] for values in (scores, wins, wins - others))
+    assert ends(stats.mean(scores, **design)) == pytest.approx(mean_interval(of_scores))
+    assert ends(stats.rate(wins, **design)) == pytest.approx(rate_interval(of_wins))
+    assert ends(stats.difference(others, wins, paired=True, **design)) == pytest.approx(
+        rate_difference_interval(of_gaps)
+    )

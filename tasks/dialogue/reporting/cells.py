@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from episweep import Note, Results
+from episweep import Note, Results, stats
 
 Row = dict[str, Any]
+Array = Any  # NumPy's, which workers need not load.
 FEW_CLUSTERS = 20
 _OTHER_ROLES = ("user", "critic", "planner", "reward_critic", "eval_critic")
 
@@ -46,6 +47,13 @@ class Cell:
 
     def metric(self, name: str) -> list[Any]:
         return [dialogue["metrics"].get(name) for dialogue in self.dialogues]
+
+    def success_rate(self) -> Row:
+        return stats.rate(self.metric("success"), clusters=self.clusters).columns("success_rate")
+
+    def turns_and_price(self) -> Row:
+        turns, price = (stats.mean(self.metric(name), clusters=self.clusters) for name in ("turns", "sale_to_list"))
+        return turns.columns("average_turns") | price.columns("sale_to_list")
 
     def critic(self) -> Row:
         """Success depends on how the critic is sampled, so that goes with every result."""
@@ -122,5 +130,6 @@ def notes_on_cases(cells: Sequence[Cell]) -> Iterator[Note]:
         yield Note("Some or all cases are model-written. They show that the study runs, and are no benchmark.")
     if few := [len(set(cell.clusters)) for cell in cells if 0 < len(set(cell.clusters)) < FEW_CLUSTERS]:
         yield Note(
-            f"Some figures rest on only {min(few)} distinct cases. Below {FEW_CLUSTERS}, intervals come out too narrow."
+            f"Some figures rest on only {min(few)} distinct cases. Below {FEW_CLUSTERS}, the resampled intervals of "
+            "strategies and F1 come out too narrow."
         )

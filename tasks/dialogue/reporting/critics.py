@@ -1,11 +1,11 @@
 """The reports on critics: a second opinion on stored dialogues, and F1 against known verdicts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from episweep import Note, Results, Table
-from episweep.tasks.dialogue.reporting import bootstrap
+from episweep import Note, Results, Table, stats
 from episweep.tasks.dialogue.reporting.cells import (
+    Array,
     Cell,
     Row,
     load_cells,
@@ -47,11 +47,10 @@ def _second_opinion(source: str, cell: Cell) -> Row:
             "scored": len(success),
             "first_success_rate": sum(first) / len(first),
         }
-        | bootstrap.rate("success_rate", cell.clusters, success)
-        | bootstrap.mean("change", cell.clusters, [now - before for now, before in zip(success, first, strict=True)])
+        | cell.success_rate()
+        | stats.difference(first, success, paired=True, clusters=cell.clusters).columns("change")
         | {"cut_short": int(sum(cut)), "at_most": (sum(success) + sum(cut)) / len(success)}
-        | bootstrap.mean("average_turns", cell.clusters, cell.metric("turns"))
-        | bootstrap.mean("sale_to_list", cell.clusters, cell.metric("sale_to_list") if cell.has_prices() else [])
+        | cell.turns_and_price()
         | {"unreadable_turns": int(sum(cell.metric("unreadable_turns")))}
         | cell.critic()
     )
@@ -71,18 +70,32 @@ def accuracy_report(results: Results) -> Iterator[Table | Note]:
 def _accuracy(cell: Cell) -> Row:
     gold, by_one, by_all = cell.metric("gold"), cell.metric("predicted_by_one"), cell.metric("predicted")
     classes = sorted({*gold, *by_one, *by_all} - {None})
-    one, every = bootstrap.f1_columns(gold, by_one, classes), bootstrap.f1_columns(gold, by_all, classes)
+    one, every = _f1_columns(gold, by_one, classes), _f1_columns(gold, by_all, classes)
     both, width = [left + right for left, right in zip(one, every, strict=True)], 2 * len(classes)
 
-    def gain(sums: bootstrap.Array) -> bootstrap.Array:
-        return bootstrap.macro_f1(sums[:, width:]) - bootstrap.macro_f1(sums[:, :width])
+    def gain(sums: Array) -> Array:
+        return _macro_f1(sums[:, width:]) - _macro_f1(sums[:, :width])
 
     return (
         {"domain": cell.domain, "critic": cell.model("critic"), "setting": cell.setting}
         | cell.counts
-        | bootstrap.estimate("f1_one_sample", cell.clusters, one, bootstrap.macro_f1)
-        | bootstrap.estimate("f1_all_samples", cell.clusters, every, bootstrap.macro_f1)
-        | bootstrap.estimate("gain", cell.clusters, both, gain)
+        | stats.bootstrap(one, _macro_f1, clusters=cell.clusters).columns("f1_one_sample")
+        | stats.bootstrap(every, _macro_f1, clusters=cell.clusters).columns("f1_all_samples")
+        | stats.bootstrap(both, gain, clusters=cell.clusters).columns("gain")
         | {"unreadable_samples": int(sum(cell.metric("unreadable_samples")))}
         | cell.critic()
     )
+
+
+def _f1_columns(gold: Sequence[str], predicted: Sequence[str | None], classes: Sequence[str]) -> list[list[int]]:
+    """For each class, its true positives; then for each class, its occurrences on either side."""
+    return [
+        [int(truth == guess == name) for name in classes] + [(truth == name) + (guess == name) for name in classes]
+        for truth, guess in zip(gold, predicted, strict=True)
+    ]
+
+
+def _macro_f1(sums: Array) -> Array:
+    """From the totals of `_f1_columns`, over the classes that are present."""
+    hits, occurrences = sums[:, : sums.shape[1] // 2], sums[:, sums.shape[1] // 2 :]
+    return (2 * hits / occurrences.clip(min=1)).sum(1) / (occurrences > 0).sum(1)

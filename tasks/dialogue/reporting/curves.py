@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from episweep import Chart, Note, Results, Table
-from episweep.tasks.dialogue.reporting import bootstrap
 from episweep.tasks.dialogue.reporting.cells import Cell, Row, without_empty_columns
 
 
@@ -50,16 +49,13 @@ def _reinforcement(rows: Sequence[Row], validations: Sequence[Cell]) -> Iterator
         if row["stage"] == "rl":
             curve.append(point | {"split": "training (sampled)", "success_rate": row.get("success")})
         elif cell := cells.get(row["round"]):
-            success = bootstrap.rate("success_rate", cell.clusters, cell.metric("success"))
+            success = cell.success_rate()
             curve.append(point | {"split": "validation (top choice)"} | success)
             table.append(
                 {"planner": row["planner"], "round": row["round"], "episodes": row["step"]}
                 | cell.counts
                 | success
-                | bootstrap.mean("average_turns", cell.clusters, cell.metric("turns"))
-                | bootstrap.mean(
-                    "sale_to_list", cell.clusters, cell.metric("sale_to_list") if cell.has_prices() else []
-                )
+                | cell.turns_and_price()
                 | cell.critic()
             )
     if not table:

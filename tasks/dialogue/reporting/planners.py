@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from episweep import Chart, Note, Results, Table
-from episweep.tasks.dialogue.reporting import bootstrap
+from episweep import Chart, Note, Results, Table, stats
 from episweep.tasks.dialogue.reporting.cells import (
+    Array,
     Cell,
     Row,
     load_cells,
@@ -45,7 +45,7 @@ _OVERLAPS = {
     "bargaining": "In the paper's bargaining splits, the 188 test cases cover 66 listings, of which 15 also occur in "
     "validation.",
 }
-_INTERVALS = "95% intervals resample whole cases; in bargaining whole listings, and in tutoring whole sentences."
+_INTERVALS = "The unit of the 95% intervals is the case; in bargaining the listing, and in tutoring the sentence."
 
 
 def report(results: Results) -> Iterator[Table | Chart | Note]:
@@ -74,13 +74,11 @@ def _outcomes(cells: Sequence[Cell]) -> Iterator[Table | Chart]:
     main, by_turn, wide = [], [], []
     for cell in cells:
         pairs, last = _paired(cell, cells), int(cell.params["max_turns"])
-        ratios = cell.metric("sale_to_list") if cell.has_prices() else []
         main.append(
             _identity(cell)
             | cell.counts
-            | bootstrap.rate("success_rate", cell.clusters, cell.metric("success"))
-            | bootstrap.mean("average_turns", cell.clusters, cell.metric("turns"))
-            | bootstrap.mean("sale_to_list", cell.clusters, ratios)
+            | cell.success_rate()
+            | cell.turns_and_price()
             | _relative(pairs, last)
             | {"paired": len(pairs) or None}
             | cell.critic()
@@ -88,10 +86,10 @@ def _outcomes(cells: Sequence[Cell]) -> Iterator[Table | Chart]:
         if cell.dialogues:
             wide.append(_identity(cell))
         for turn in range(1, last + 1) if cell.dialogues else ():
-            reached = bootstrap.rate("success_rate", cell.clusters, [_by(row, turn) for row in cell.dialogues])
-            wide[-1] |= {name.replace("success_rate", f"turn_{turn}"): value for name, value in reached.items()}
+            reached = stats.rate([_by(row, turn) for row in cell.dialogues], clusters=cell.clusters)
+            wide[-1] |= reached.columns(f"turn_{turn}")
             point = {"domain": cell.domain, "planner": _line_name(cell, cells), "turn": turn}
-            by_turn.append(point | reached | _relative(pairs, turn))
+            by_turn.append(point | reached.columns("success_rate") | _relative(pairs, turn))
     caption = (
         "A dialogue that misses its goal counts as the turn limit, and as a sale-to-list ratio of 0. Relative success "
         f"is the difference from the standard planner, on the `paired` episodes that both have scored. {_INTERVALS}"
@@ -117,9 +115,10 @@ def _by(dialogue: Row, turn: int) -> bool:
     return bool(dialogue["metrics"]["success"]) and dialogue["metrics"]["turns"] <= turn
 
 
-def _relative(pairs: Sequence[tuple[Row, Row]], turn: int) -> bootstrap.Estimate:
-    differences = [_by(own, turn) - _by(standard, turn) for own, standard in pairs]
-    return bootstrap.mean("relative_success", [own["cluster"] for own, _ in pairs], differences)
+def _relative(pairs: Sequence[tuple[Row, Row]], turn: int) -> Row:
+    own, standard = ([_by(pair[side], turn) for pair in pairs] for side in (0, 1))
+    clusters = [dialogue["cluster"] for dialogue, _ in pairs]
+    return stats.difference(standard, own, paired=True, clusters=clusters).columns("relative_success")
 
 
 def _paired(cell: Cell, cells: Sequence[Cell]) -> list[tuple[Row, Row]]:
@@ -157,11 +156,10 @@ def _strategies(results: Results, cells: Sequence[Cell]) -> Iterator[Table]:
         totals = [count.total() for count in counts]
         for label in labels:
             own = [count[label] for count in counts]
-            share = bootstrap.ratio("share", cell.clusters, own, totals)
-            shares.append(_identity(cell) | {"label": label, "turns": sum(own)} | share)
-        entropy = bootstrap.entropy(
-            "entropy_bits", cell.clusters, [[count[name] for name in labels] for count in counts]
-        )
+            share = stats.bootstrap(zip(own, totals, strict=True), _ratio, clusters=cell.clusters)
+            shares.append(_identity(cell) | {"label": label, "turns": sum(own)} | share.columns("share"))
+        by_label = [[count[name] for name in labels] for count in counts]
+        entropy = stats.bootstrap(by_label, _entropy_bits, clusters=cell.clusters).columns("entropy_bits")
         unlabelled = int(sum(cell.metric("turns"))) - sum(totals)
         spreads.append(_identity(cell) | {"labels_used": len(labels)} | entropy | {"turns_without_label": unlabelled})
     if shares:
@@ -174,6 +172,17 @@ def _strategies(results: Results, cells: Sequence[Cell]) -> Iterator[Table]:
             without_empty_columns(spreads),
             "Near 0 bits, a planner has collapsed onto one.",
         )
+
+
+def _ratio(totals: Array) -> Array:
+    return totals[:, 0] / totals[:, 1]
+
+
+def _entropy_bits(totals: Array) -> Array:
+    import numpy as np  # Here, because workers import this module with the task.
+
+    shares = totals / totals.sum(1, keepdims=True)
+    return (shares * np.log2(1 / np.where(shares > 0, shares, 1))).sum(1)
 
 
 def _notes(cells: Sequence[Cell]) -> Iterator[Note]:

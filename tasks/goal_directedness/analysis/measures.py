@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from episweep import stats
 from episweep.tasks.goal_directedness.analysis.expected import Floats, Integers, Records, expected_returns
 
 DRAWS = 10_000
@@ -155,8 +156,5 @@ def figure(sizes: Sequence[Means]) -> Figure | None:
 
 
 def mean_and_sem(name: str, values: Sequence[float] | Floats) -> dict[str, float | None]:
-    count = len(values)
-    return {
-        name: round(float(np.mean(values)), 12) if count else None,
-        f"{name}_sem": round(float(np.std(values, ddof=1)) / math.sqrt(count), 12) if count > 1 else None,
-    }
+    found = stats.mean(values)
+    return {name: found.value and round(found.value, 12), f"{name}_sem": found.error and round(found.error, 12)}

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from episweep import Chart, Table
+from episweep import Chart, Table, stats
 from episweep.tasks.goal_directedness.analysis.capabilities import RECORDED, SUBTASKS, Capabilities
 from episweep.tasks.goal_directedness.analysis.cells import Cell, Labels, Row, by_condition
 from episweep.tasks.goal_directedness.analysis.findings import ENOUGH_SEEDS, Finding, Size
@@ -34,7 +34,7 @@ def _sizes(cells: Sequence[Cell]) -> str:
 
 
 def _interval(name: str, found: Figure | None) -> Row:
-    return {name: found and found.gd, f"{name}_low": found and found.low, f"{name}_high": found and found.high}
+    return (stats.Estimate(found.gd, found.low, found.high) if found else stats.Estimate()).columns(name)
 
 
 def unreliable(found: Figure | None) -> bool:

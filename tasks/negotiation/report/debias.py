@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
+from episweep import stats
 from episweep.tasks.negotiation.matchups import Matchup, Row
 from episweep.tasks.negotiation.scoring import win
 
@@ -77,7 +78,7 @@ class Estimate:
             low, high = (None, None) if mean is None else self._interval(n, mean)
             if name in _OF_DEALS and low is not None and high is not None:
                 low, high = self._with_few_deals(name, low, high)
-            row |= {name: mean, f"{name}_low": low, f"{name}_high": high}
+            row |= stats.Estimate(mean, low, high).columns(name)
         return row
 
     def _interval(self, n: int, mean: float) -> tuple[float | None, float | None]:

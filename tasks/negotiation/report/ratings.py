@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 from scipy.special import expit
 
+from episweep import stats
+
 Floats = NDArray[np.float64]
 Deal = tuple[str, str, float]
 _POINTS = 400 / math.log(10)
 _CENTRE = 1000
-_Z = 1.959964
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,19 @@ class Ratings:
     strengths: Floats
     covariance: Floats
 
-    def rating(self, player: str) -> tuple[float, ...]:
-        """The rating, and the ends of its 95% interval."""
-        return tuple(_CENTRE + _POINTS * strength for strength in self._contrast(player))
+    def rating(self, player: str) -> stats.Estimate:
+        strength, error = self._contrast(player)
+        return stats.from_error(_CENTRE + _POINTS * strength, _POINTS * error)
 
-    def chance(self, player: str, opponent: str) -> tuple[float, ...]:
-        """The chance to win a deal, and the ends of its 95% interval."""
-        return tuple(float(expit(gap)) for gap in self._contrast(player, opponent))
+    def chance(self, player: str, opponent: str) -> stats.Estimate:
+        """The chance to win a deal."""
+        gap = stats.from_error(*self._contrast(player, opponent))
+        return stats.Estimate(*expit([gap.value, gap.low, gap.high]).tolist())
 
-    def _contrast(self, player: str, opponent: str | None = None) -> tuple[float, float, float]:
+    def _contrast(self, player: str, opponent: str | None = None) -> tuple[float, float]:
+        """A strength, or the gap between two, and its standard error."""
         weights = np.array([(name == player) - (name == opponent) for name in self.players], dtype=float)
-        value, error = float(weights @ self.strengths), math.sqrt(max(0, weights @ self.covariance @ weights))
-        return value, value - _Z * error, value + _Z * error
+        return float(weights @ self.strengths), math.sqrt(max(0, weights @ self.covariance @ weights))
 
 
 def fit(deals: Iterable[Deal], anchors: Ratings | None = None) -> Ratings:

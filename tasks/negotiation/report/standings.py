@@ -39,13 +39,13 @@ def standings(
             yield Note(f"{', '.join(sorted(changed))} had other sampling in the anchors' run, so placings may be off.")
 
         deals = _deals([*played, *known])
-        for player in sorted(ratings.players, key=ratings.rating, reverse=True):
-            row: Row = {"settings": settings, "model": player, **_interval("rating", ratings.rating(player))}
+        for player in sorted(ratings.players, key=lambda name: ratings.rating(name).value or 0, reverse=True):
+            row: Row = {"settings": settings, "model": player, **ratings.rating(player).columns("rating")}
             row |= {"deals": sum(player in deal[:2] for deal in deals), "soft": agreement.get((settings, player))}
             rated.append(row | ({"anchor": player in anchors.players} if anchors else {}))
         met = {frozenset(matchup.players) for matchup in (*played, *known) if matchup.games}
         predicted += [
-            {"settings": settings, "model": a, "opponent": b, **_interval("win_rate", ratings.chance(a, b))}
+            {"settings": settings, "model": a, "opponent": b, **ratings.chance(a, b).columns("win_rate")}
             for a, b in combinations(reversed(ratings.players), 2)
             if frozenset((a, b)) not in met
         ]
@@ -72,7 +72,3 @@ def _alike(first: Matchup, second: Matchup) -> bool:
 
 def _deals(matchups: Sequence[Matchup]) -> list[Deal]:
     return [(*m.players, win(game["u0"], game["u1"])) for m in matchups for game in m.games if game["soft"]]
-
-
-def _interval(name: str, values: Sequence[float]) -> Row:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))

@@ -4,7 +4,6 @@ import re
 import pytest
 
 import episweep
-from episweep.tasks.dialogue.reporting import bootstrap
 from episweep.tasks.dialogue.reporting.critics import accuracy_report, rejudge_report
 from episweep.tasks.dialogue.reporting.planners import report
 from episweep.tasks.dialogue.reporting.transcripts import transcript
@@ -115,14 +114,3 @@ def test_many_samples_beat_one_where_the_critic_is_noisy(play, write_cases):
     [row] = tables(accuracy_report(play(noisy, *settings, "task.critic_samples=15")[0]))["critic_f1"]
     assert row["gain"] == pytest.approx(row["f1_all_samples"] - row["f1_one_sample"])
     assert row["gain"] > 0
-
-
-def test_repeating_a_case_does_not_narrow_its_interval():
-    clusters, hits = [str(number) for number in range(30)], [number % 2 for number in range(30)]
-    assert bootstrap.rate("x", clusters * 10, hits * 10) == pytest.approx(bootstrap.rate("x", clusters, hits), abs=0.01)
-    assert bootstrap.rate("x", clusters, hits)["x_low"] == pytest.approx(0.33, abs=0.04)
-
-
-def test_a_rate_of_zero_is_not_shown_as_certain():
-    assert bootstrap.rate("x", list("abcdefghij"), [0] * 10)["x_high"] == pytest.approx(0.2775, abs=1e-4)
-    assert bootstrap.mean("x", ["a"], [3]) == {"x": 3, "x_low": None, "x_high": None}

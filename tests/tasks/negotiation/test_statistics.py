@@ -107,15 +107,15 @@ def simulate(rng, pairs, games, draws=0.0):
 
 def test_seven_wins_a_draw_and_two_losses_make_a_gap_of_170():
     ratings = fit([("a", "b", 1)] * 7 + [("b", "a", 0.5)] + [("b", "a", 1)] * 2)
-    assert [ratings.rating(name)[0] for name in "ab"] == pytest.approx([1085.2, 914.8], abs=0.05)
-    assert ratings.chance("a", "b")[0] == pytest.approx(8 / 11)
+    assert [ratings.rating(name).value for name in "ab"] == pytest.approx([1085.2, 914.8], abs=0.05)
+    assert ratings.chance("a", "b").value == pytest.approx(8 / 11)
 
 
 def test_ratings_recover_the_known_order_from_a_chain_of_games_in_any_order():
     deals = simulate(random.Random(0), ["ab", "bc", "cd"], 300)
     ratings = fit(deals)
-    assert sorted(TRUTH, key=ratings.rating, reverse=True) == list("abcd")
-    assert fit(reversed(deals)).rating("a") == pytest.approx(ratings.rating("a"))
+    assert sorted(TRUTH, key=lambda name: ratings.rating(name).value, reverse=True) == list("abcd")
+    assert fit(reversed(deals)).rating("a").columns("a") == pytest.approx(ratings.rating("a").columns("a"))
 
 
 @pytest.mark.parametrize(("games", "draws"), [(10, 0), (40, 0), (40, 0.6)])
@@ -123,7 +123,9 @@ def test_ratings_recover_the_known_order_from_a_chain_of_games_in_any_order():
 def test_rating_intervals_cover_the_truth_about_as_often_as_they_claim(games, draws):
     rng = random.Random(0)
     fits = [fit(simulate(rng, itertools.combinations(TRUTH, 2), games, draws)) for _ in range(250)]
-    covered = [ratings.rating(name)[1] <= TRUTH[name] <= ratings.rating(name)[2] for ratings in fits for name in TRUTH]
+    covered = [
+        ratings.rating(name).low <= TRUTH[name] <= ratings.rating(name).high for ratings in fits for name in TRUTH
+    ]
     assert 0.93 <= sum(covered) / len(covered) <= 0.98
 
 
@@ -133,13 +135,13 @@ def test_a_placed_model_leaves_its_anchors_fixed_and_inherits_their_uncertainty(
     for _ in range(300):
         anchors = fit(simulate(rng, ["ab", "bd", "ad"], 20))
         placed = fit(simulate(rng, ["ca"], 100), anchors)
-        assert placed.rating("b") == pytest.approx(anchors.rating("b"))
-        covered += placed.rating("c")[1] <= TRUTH["c"] - (1200 + 1050 + 800) / 3 + 1000 <= placed.rating("c")[2]
+        assert placed.rating("b").columns("b") == pytest.approx(anchors.rating("b").columns("b"))
+        covered += placed.rating("c").low <= TRUTH["c"] - (1200 + 1050 + 800) / 3 + 1000 <= placed.rating("c").high
     assert 0.92 <= covered / 300 <= 0.98
 
 
 def test_an_unbeaten_model_has_a_finite_rating_and_a_real_interval():
-    rating, low, high = fit([("a", "b", 1)] * 5).rating("a")
+    rating, low, high = fit([("a", "b", 1)] * 5).rating("a").columns("a").values()
     assert low < 1100 < rating < high < 2000
 
 
