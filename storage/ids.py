@@ -2,6 +2,7 @@
 
 An episode's id is `SETUP-SEED`, or `SETUP-CASE-SEED` if its task has cases. The setup is a hash of the settings that
 can change a result, and the case's key is a hash of the case. All that comes before the seed is the id's stem.
+A fork has a fork point in the place of the case's key, and the number of its sample in the place of the seed.
 Runs store these ids, so none of this can change.
 """
 
@@ -40,6 +41,21 @@ def split(episode_id: str) -> tuple[str, int]:
     """Give the stem and the seed."""
     stem, _, seed = episode_id.rpartition("-")
     return stem, int(seed)
+
+
+def case_of(episode_id: str) -> str:
+    """Give what lies between the setup and the seed: a case's key, a fork point, or nothing."""
+    return split(episode_id)[0][LENGTH + 1 :]
+
+
+def fork_point(parent_id: str, at_call: int) -> str:
+    return f"{parent_id[LENGTH + 1 :]}-{at_call}"
+
+
+def parent_of(fork_point: str, parent_setup: str) -> tuple[str, int]:
+    """Give the parent's id, and the number of the call at which the fork leaves it."""
+    rest, at_call = split(fork_point)
+    return f"{parent_setup}-{rest}", at_call
 
 
 def setup_sql(column: str = "episode_id") -> str:

@@ -12,8 +12,26 @@ PLAN_COPY = "plan.copy"
 SUPERSEDED = "The task has a new version."
 
 
+class Forked(Struct):
+    """Where a cell's episodes branch off: from those of `parent_setup`, with its `model`, `roles` and `sampling`.
+
+    `reply` replaces the answer to the call at which they do.
+    """
+
+    parent_run: str
+    parent_setup: str
+    arm: str
+    reply: str | None
+    model: str
+    roles: dict[str, str]
+    sampling: dict[str, dict[str, Any]]
+
+
 class Cell(Struct):
-    """One combination of settings. It plays each of its cases with each of `seeds`, and single cases with `picks`."""
+    """One combination of settings. It plays each of its cases with each of `seeds`, and single cases with `picks`.
+
+    In a cell of forks, each key of `picks` is a `fork_point`, and its seeds number the samples.
+    """
 
     id: str
     setup: str
@@ -29,6 +47,7 @@ class Cell(Struct):
     picks: dict[str, Seeds] = {}
     stopped: str | None = None
     spare: Seeds = ()  # asked for, but not taken by a sweep that stops at a precision
+    forked: Forked | None = None
 
     def stem(self, case: str) -> str:
         return ids.stem(self.setup, case)
@@ -68,6 +87,11 @@ class Plan(Struct):
     settings: dict[str, Any] = field(default_factory=dict)
     revision: int = 0
     repaired_at: float = 0.0  # Earlier replies may follow one that is gone, so a replay need not ask for them.
+
+    @property
+    def has_forks(self) -> bool:
+        """A run holds either forks or the episodes of sweeps, never both."""
+        return any(cell.forked for cell in self.cells.values())
 
     def case_keys(self, cell: Cell) -> list[str]:
         return self.case_sets[cell.cases] if cell.cases else [""]

@@ -1,19 +1,20 @@
 """The tables that come from a run's plan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from episweep.storage import files, parquet, seeds
+from episweep.storage import files, ids, parquet, seeds
 from episweep.storage.manifest import Field
 from episweep.storage.plan import Cell, Plan
 from episweep.storage.rows import TIME, describe, typed
 
 _TEXT, _COUNT, _REAL = pa.string(), pa.int64(), pa.float64()
 _FACTS = {"task_version": _COUNT, "label": _TEXT, "design_group": _TEXT, "planned": _COUNT, "stopped": _TEXT}
+_FORKS = {"episode_id": _TEXT, "parent_run": _TEXT, "parent_id": _TEXT, "at_call": _COUNT, "arm": _TEXT}
 
 
 def tables(plan: Plan, fields: dict[str, list[Field]]) -> dict[str, pa.Table]:
@@ -48,7 +49,19 @@ def tables(plan: Plan, fields: dict[str, list[Field]]) -> dict[str, pa.Table]:
             prices, {"model": _TEXT, "base_url": _TEXT, "since": TIME, "rates": _TEXT, "rpm": _REAL, "tpm": _REAL}
         ),
     }
+    if plan.has_forks:
+        found["forks"] = typed(list(_forks(cells)), _FORKS)
     return {name: pa.table(columns) for name, columns in found.items()}
+
+
+def _forks(cells: Sequence[Cell]) -> Iterator[tuple[str, str, str, int, str]]:
+    for cell in cells:
+        forked = cell.forked
+        assert forked
+        for point, samples in cell.picks.items():
+            parent, at_call = ids.parent_of(point, forked.parent_setup)
+            for sample in seeds.each(samples):
+                yield cell.episode_id(point, sample), forked.parent_run, parent, at_call, forked.arm
 
 
 def spans(plan: Plan) -> pa.Table:
@@ -92,6 +105,7 @@ def _version(cell: Cell) -> int | None:
 
 def _settings(cell: Cell) -> dict[str, str]:
     found = {"task": cell.task, "task_version": str(_version(cell)), "model": cell.model}
+    found |= {"arm": cell.forked.arm} if cell.forked else {}
     found |= {f"roles.{role}": model for role, model in cell.roles.items()}
     pending: list[tuple[str, Any]] = [("sampling", cell.sampling[cell.model]), ("task", cell.params)]
     while pending:

@@ -11,6 +11,8 @@ from episweep.storage import spend
 Text = tuple[str, str | None, str | None]
 # The whole prompt of a probe, which asks whether a model is back.
 PROBE: Text = ("user", "Say OK.", None)
+# The status of a call that was not sent, because another episode's reply was copied.
+REUSED = "reused"
 
 
 class Tally(Struct, array_like=True, gc=False):
@@ -109,6 +111,8 @@ class Answered(Struct, array_like=True, gc=False, tag=4):
     latency_s: float | None = None
     logprobs: str | None = None
     signed_reasoning: str | None = None
+    reused_from: str | None = None
+    reuse_saved_usd: float | None = None
 
 
 class Stepped(Struct, array_like=True, gc=False, tag=5):

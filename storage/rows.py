@@ -18,7 +18,7 @@ from episweep.storage.records import Answered, Asked, Began, Ended, Noted, Recor
 
 _TEXT, _COUNT, _REAL, TIME = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us")
 # They are stored last, so that the columns of format 1 keep their places.
-FORMAT_2_COLUMNS = ("logprobs", "signed_reasoning", "prompt_pieces")
+FORMAT_2_COLUMNS = ("logprobs", "signed_reasoning", "reused_from", "reuse_saved_usd", "prompt_pieces")
 _CALLS = {
     "episode_id": _TEXT,
     "number": _COUNT,
@@ -32,7 +32,8 @@ _CALLS = {
     **dict.fromkeys(["reply", "reasoning", "tool_calls", "finish_reason", "served_model", "fingerprint"], _TEXT),
     **{f"{kind}_tokens": _COUNT for kind in ("input", "output", "cache_read", "cache_write", "reasoning")},
     **dict.fromkeys(["cost_usd", "cache_saved_usd", "latency_s"], _REAL),
-    **dict.fromkeys(["logprobs", "signed_reasoning"], _TEXT),
+    **dict.fromkeys(["logprobs", "signed_reasoning", "reused_from"], _TEXT),
+    "reuse_saved_usd": _REAL,
     "reserved_usd": _REAL,
     "started_at": TIME,
     "base_url": _TEXT,

@@ -21,7 +21,7 @@ from episweep.storage.plan import SUPERSEDED, read_plan
 from episweep.storage.regroup import by_episode
 from episweep.storage.rows import TIMES, Rows, outdated, stored_schemas, with_first_times
 
-PLAN_TABLES = ("cells", "launches", "prices")
+PLAN_TABLES = ("cells", "launches", "prices", "forks")
 # Files of format 1 have no checksum. Decoding them finds most damage, and is quick up to this size in all.
 _MOST_DECODED_BYTES = 48 << 20
 _CELLS = """
@@ -85,7 +85,7 @@ def connect(folder: Path) -> duckdb.DuckDBPyConnection:
 def export_plan(folder: Path) -> None:
     """Write the tables that come from the plan as Parquet too."""
     with closing(connect(folder)) as db:
-        for table in PLAN_TABLES:
+        for table in (name for name in PLAN_TABLES if name != "forks" or read_plan(folder).has_forks):
             plan_tables.write(folder, table, db.sql(f"FROM {table}").to_arrow_table())
 
 
