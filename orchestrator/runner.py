@@ -15,7 +15,7 @@ import msgspec
 
 from episweep import provenance
 from episweep.core.effects import Notice
-from episweep.core.state import Workload
+from episweep.core.state import CaseLoader, Workload
 from episweep.errors import ConfigError, Stopped
 from episweep.runtime.driver import Driver
 from episweep.runtime.history import History
@@ -81,6 +81,9 @@ class Runner:
         self._launched: Any = None
         self._is_closed = False
         self.mark: ProgramMark | None = None
+        # A run of judges has the folder of its study, and takes its cases from there.
+        self.study: Path | None = None
+        self.loader: CaseLoader | None = None
         plan = self._open().plan if is_run(folder) else stored_plan(folder)
         try:
             self.project = Project(plan, folder.absolute(), given)
@@ -125,13 +128,16 @@ class Runner:
             project = self.project
             routes = self._driver.routes if self._driver else Routes()
             workload, spec = prepare(project, cells, history, routes, offline)
+            if self.loader:
+                for lane in workload.lanes:
+                    lane.load_cases_with(self.loader)
             store = self.save(config)
             if (old := self._driver) and old.engine != project.operation.engine:
                 self._driver = None
                 old.close()
             if not self._driver:
                 self._driver = Driver(store, routes, project.operation.engine, project.warnings, self.resume_hint)
-            driver, ledger = self._driver, open_ledger(project, history, workload)
+            driver, ledger = self._driver, open_ledger(project, history, workload, self.study)
             with driver.catching_signals():
                 if workload.todo:
                     driver.play(workload, ledger, history, spec, project)
@@ -146,7 +152,7 @@ class Runner:
             workload.failed,
             workload.planned - workload.scored - workload.failed,
         )
-        money = ledger.spent.cost_usd, ledger.spent.unpriced_calls, ledger.spent.lost_calls
+        money = ledger.spent.total_usd, ledger.spent.unpriced_calls, ledger.spent.lost_calls
         stopped = (" ".join(workload.reasons) or None) if is_short else None
         exit_code = workload.exit_code if stopped else int(workload.failed > 0)
         return Summary(self.folder, *counts, *money, stopped, exit_code), workload

@@ -9,6 +9,8 @@ from episweep.storage.manifest import MANIFEST_COPY, SERIAL
 
 NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 SET_ASIDE = "set-aside"
+# The judges of a run keep their record in a run of their own, inside it. No table can have this name.
+JUDGE_RUN = "judge-run"
 # Views and folders of Episweep's own, which a task's table cannot be named after.
 RESERVED = frozenset(
     {
@@ -36,12 +38,18 @@ def is_run(folder: Path) -> bool:
     return is_ours and any(any(folder.glob(pattern)) for pattern in patterns)
 
 
+def judge_record(run: Path) -> Path | None:
+    """The folder of the run's judges, if it has had any."""
+    return run / JUDGE_RUN if is_run(run / JUDGE_RUN) and is_run(run) else None
+
+
 def runs_in(folder: Path) -> list[Path]:
     """The folder itself if it is a run, else the runs up to three levels below it."""
     if is_run(folder):
         return [folder]
     found = (path.parent for depth in ("*", "*/*", "*/*/*") for path in folder.glob(f"{depth}/journal"))
-    if runs := sorted(run for run in found if run.parent.name != SET_ASIDE and is_run(run)):
+    found = (run for run in found if run.parent.name != SET_ASIDE and run != judge_record(run.parent))
+    if runs := sorted(filter(is_run, found)):
         return runs
     raise StoreError(f"{folder} is neither a run nor a folder of runs. Give the folder that was `out` in `run`.")
 

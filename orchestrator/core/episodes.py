@@ -58,7 +58,8 @@ class Episodes:
         self.active[id] = worker.episodes[id] = episode
         progress.lane.active += 1
         progress.lane.silent += 1
-        orders, cell, case = context.effects.orders[worker], progress.cell, progress.cases.get(pending.case)
+        orders, cell = context.effects.orders[worker], progress.cell
+        case = pending.loaded_case or progress.cases.get(pending.case)
         if cell.id not in worker.cells:
             worker.cells.add(cell.id)
             orders.cells.append(cell)

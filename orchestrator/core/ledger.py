@@ -19,16 +19,24 @@ _ROUNDING = 1e-12
 
 @dataclass
 class Spend:
-    """What a run has spent. `held_usd` is what the budget counts for the calls whose cost is not known."""
+    """What a run has spent. `held_usd` is what the budget counts for the calls whose cost is not known.
+
+    A study and its judges keep a record each, under one budget. `apart_usd` is the cost in the other record.
+    """
 
     cost_usd: float = 0.0
     held_usd: float = 0.0
     unpriced_calls: int = 0
     lost_calls: int = 0
+    apart_usd: float = 0.0
+
+    @property
+    def total_usd(self) -> float:
+        return self.cost_usd + self.apart_usd
 
     @property
     def counted_usd(self) -> float:
-        return self.cost_usd + self.held_usd
+        return self.total_usd + self.held_usd
 
     def add(self, status: str, cost_usd: float | None, reserved_usd: float | None) -> float:
         """Count a call that has ended. Gives what it takes of the budget."""
@@ -54,7 +62,7 @@ class Ledger:
     @property
     def left_usd(self) -> float:
         """What is not yet spent. Calls in flight may still take some of it."""
-        return self.cap_usd - self.spent.cost_usd - self.spent.held_usd
+        return self.cap_usd - self.spent.cost_usd - self.spent.held_usd - self.spent.apart_usd
 
     def allows(self, usd: float) -> bool:
         """Whether a call that can cost this much may go now."""

@@ -178,9 +178,8 @@ class Machine:
         self.batches.tend(self._scheduler.cutoff)
         for lane in workload.lanes:
             lane.silent //= 2
-            if lane.unrecalled and not lane.is_recalling and len(lane.ready) < _RECALLED_AT_ONCE:
-                lane.is_recalling, count = True, min(_RECALLED_AT_ONCE, len(lane.unrecalled))
-                self._context.effects.recalls.append((lane, [lane.unrecalled.popleft() for _ in range(count)]))
+            if lane.unrecalled and (episodes := lane.take_unrecalled(_RECALLED_AT_ONCE)):
+                self._context.effects.recalls.append((lane, episodes))
 
     def _wind_down(self) -> None:
         if not (self.ledger.in_flight or self.batches.running):

@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import chain, islice
 from typing import Any
 
 from episweep.core.quota import Charge
@@ -104,6 +105,7 @@ class PendingEpisode:
     earlier: Tally = field(default_factory=Tally)
     recorded: list[Recorded] = field(default_factory=list)
     expected: dict[str, Any] | None = None  # the metrics that its replay must give
+    loaded_case: tuple[str, dict[str, Any]] | None = None  # from its lane's `CaseLoader`
     place: int | None = None
     deaths: int = 0  # of workers that held it
     lone_deaths: int = 0  # of workers that held nothing else
@@ -112,6 +114,14 @@ class PendingEpisode:
     @property
     def id(self) -> str:
         return self.progress.cell.episode_id(self.case, self.seed)
+
+
+@dataclass(frozen=True)
+class CaseLoader:
+    """Gives episodes their cases shortly before they start, if all would not fit in memory. `load` runs in a thread."""
+
+    load: Callable[[Sequence[PendingEpisode]], None]
+    at_once: int
 
 
 @dataclass(eq=False)
@@ -138,6 +148,8 @@ class Lane:
     scored_usd: float = 0.0
     first_max_cost_usd: float = 0.0
     episode_usd: float = 0.0  # a guess
+    loader: CaseLoader | None = None
+    backlog: Iterator[PendingEpisode] | None = None  # those that will join `unrecalled`
 
     def __post_init__(self) -> None:
         self.routes = list(dict.fromkeys(route for progress in self.cells for route in progress.routes.values()))
@@ -150,6 +162,22 @@ class Lane:
         """Whether it may have another episode to start."""
         has_more = self.ready or self.unrecalled or self.is_recalling or self.new is not None
         return bool(has_more) and not all(progress.is_stopped for progress in self.cells)
+
+    def load_cases_with(self, loader: CaseLoader) -> None:
+        """Have every episode recalled before it starts, also a new one, since that is when its case is loaded."""
+        waiting = chain(self.unrecalled, self.new or ())
+        self.backlog = (pending for pending in waiting if not pending.progress.is_stopped)
+        self.loader, self.new, self.unrecalled = loader, None, deque(islice(self.backlog, loader.at_once))
+
+    def take_unrecalled(self, most: int) -> list[PendingEpisode]:
+        """The episodes to recall now. There are none while as many are ready, or others are being recalled."""
+        most = min(most, self.loader.at_once) if self.loader else most
+        if self.is_recalling or len(self.ready) >= most:
+            return []
+        taken = [self.unrecalled.popleft() for _ in range(min(most, len(self.unrecalled)))]
+        self.unrecalled += islice(self.backlog or (), len(taken))
+        self.is_recalling = bool(taken)
+        return taken
 
 
 @dataclass(eq=False, slots=True)

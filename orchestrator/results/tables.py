@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 def connect(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
     """A DuckDB connection to a snapshot of a run, or of a folder of runs. Connect again to see later results."""
+    return connect_record(folder)
+
+
+def connect_record(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
+    """The same without the run's judges, for the engine."""
     from episweep.storage import views
 
     try:

@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import msgspec
 from episweep.authoring.report import Results
 from episweep.core.ledger import Spend
 from episweep.providers.wire import FINAL, Answer
-from episweep.results.tables import connect
-from episweep.storage import ids, spend
+from episweep.results.tables import connect_record
+from episweep.storage import batch_receipts, ids, spend
+from episweep.storage.folder import judge_record
 from episweep.storage.records import Stepped, Tally
 from episweep.storage.seeds import Seeds
 from episweep.storage.step_kinds import CHECK
@@ -78,7 +80,8 @@ class History:
     """
 
     def __init__(self, folder: Path | None) -> None:
-        self._db = connect(folder) if folder else None
+        self._db = connect_record(folder) if folder else None
+        self._judges = judge_record(folder) if folder else None
         self._lock = threading.Lock()
         spans: dict[str, dict[str, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         for stem, state, low, high in self._query(_STATES):
@@ -88,8 +91,9 @@ class History:
         }
 
     def totals(self, stated: spend.StatedLoss = spend.NOT_STATED) -> list[dict[str, Any]]:
-        """What the calls cost, and what the budget holds for them, by set-up, model and served model."""
-        return Results(self._db).rows(_TOTALS, stated.at) if self._db else []
+        """What the calls cost, and what the budget holds for them, by set-up, model and served model. Judges count."""
+        own = Results(self._db).rows(_TOTALS, stated.at) if self._db else []
+        return own + totals_apart(self._judges, stated) if self._judges else own
 
     def starved(self) -> Sequence[tuple[str, str]]:
         """The models whose thoughts have used up a default output limit, each with that call's sampling as JSON."""
@@ -147,9 +151,17 @@ class History:
                 self._db = None
 
 
+def totals_apart(folder: Path, stated: spend.StatedLoss) -> list[dict[str, Any]]:
+    """Rows as of `History.totals` for the run's other record. Its open batches hold their money too."""
+    with closing(connect_record(folder)) as db:
+        rows = Results(db).rows(_TOTALS, stated.at)
+    if reserved := sum(receipt.reserved_usd for receipt in batch_receipts.read_all(folder)):
+        rows.append(defaultdict(int, held_usd=reserved))
+    return [row | {"is_apart": True} for row in rows]
+
+
 def spend_of(totals: Sequence[Mapping[str, Any]], stated: spend.StatedLoss = spend.NOT_STATED) -> Spend:
     """The sum of some rows of `History.totals`."""
-    cost, held, unpriced, lost = (
-        sum(row[name] for row in totals) for name in ("cost_usd", "held_usd", "unpriced_calls", "lost_calls")
-    )
-    return Spend(cost, held + stated.usd, unpriced, lost)
+    held, unpriced, lost = (sum(row[name] for row in totals) for name in ("held_usd", "unpriced_calls", "lost_calls"))
+    cost, apart = (sum(row["cost_usd"] for row in totals if ("is_apart" in row) == side) for side in (False, True))
+    return Spend(cost, held + stated.usd, unpriced, lost, apart)

@@ -134,6 +134,8 @@ class Coordinator:
             self._failure = self._failure or task.exception()
 
     async def _recall(self, lane: Lane, episodes: list[PendingEpisode]) -> None:
+        if lane.loader:
+            await asyncio.to_thread(lane.loader.load, episodes)
         accepted = {pending.id: pending.progress.accepted_at for pending in episodes}
         found = await asyncio.to_thread(self._history.recall, accepted)
         unedited = {pending.id: accepted[pending.id] for pending in episodes if pending.progress.is_unedited}

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
+from pathlib import Path
 
 import msgspec
 
@@ -12,11 +13,11 @@ from episweep.core.ledger import Ledger
 from episweep.core.routes import QuotaPool, Route
 from episweep.core.state import CellProgress, Lane, PendingEpisode, Workload
 from episweep.runtime.checks import check_access, check_budget, check_models
-from episweep.runtime.history import History, spend_of
+from episweep.runtime.history import History, spend_of, totals_apart
 from episweep.runtime.remaining import FAILED, UNFINISHED, CellWork, divide
 from episweep.runtime.routes import Routes
 from episweep.storage import spend
-from episweep.storage.plan import Cell, Plan, StoredPrice
+from episweep.storage.plan import Cell, Plan, StoredPrice, read_plan
 from episweep.sweep.blobs import fingerprint
 from episweep.sweep.cells import spec_of
 from episweep.sweep.project import Project
@@ -133,10 +134,14 @@ def _note_rates(plan: Plan, routes: Mapping[str, Route]) -> None:
             plan.prices.append(msgspec.structs.replace(rates, since=time.time()))
 
 
-def open_ledger(project: Project, history: History, workload: Workload) -> Ledger:
-    """Start from what the run has spent, and tell the workload which versions of its models have answered."""
+def open_ledger(project: Project, history: History, workload: Workload, study: Path | None = None) -> Ledger:
+    """Start from what the run has spent, and tell the workload which versions of its models have answered.
+
+    Judges name the `study` whose budget they share.
+    """
     budget = project.operation.budget
-    totals = history.totals(stated := spend.stated_loss(project.plan, budget.lost_usd))
+    stated = spend.stated_loss(read_plan(study) if study else project.plan, budget.lost_usd)
+    totals = history.totals(stated) + (totals_apart(study, stated) if study else [])
     for row in filter(lambda row: row["served_model"], totals):
         workload.served.setdefault((row["setup"], row["model"]), set()).add(row["served_model"])
     if budget.usd is not None and (unknown := sum(row["unbounded_calls"] for row in totals)):

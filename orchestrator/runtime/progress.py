@@ -41,7 +41,7 @@ class Gauge:
             "workers": len(machine.episodes.workers),
             "calls_per_second": (ledger.calls - calls) / seconds,
             "seconds_left": self._seconds_left(now),
-            **{name: getattr(ledger.spent, name) for name in ("cost_usd", "unpriced_calls", "lost_calls")},
+            **{name: getattr(ledger.spent, name) for name in ("cost_usd", "apart_usd", "unpriced_calls", "lost_calls")},
             "waiting_for": run_waits_for(machine, now),
             "oldest_episodes": oldest_episodes(machine, now),
             "stopped": " ".join(workload.reasons) or None,
@@ -77,7 +77,7 @@ def line(reading: dict[str, Any]) -> str:
         f"{reading['failed']:,} failed",
         f"{reading['running']:,} running",
         f"{reading['calls_per_second']:,.1f} calls/s",
-        money(reading["cost_usd"], reading["unpriced_calls"], reading["lost_calls"]),
+        money(reading["cost_usd"] + reading["apart_usd"], reading["unpriced_calls"], reading["lost_calls"]),
         "time left unknown"
         if left is None
         else f"{left // 3600:.0f}:{left // 60 % 60:02.0f}:{left % 60 // 1:02.0f} left",

@@ -60,7 +60,7 @@ class Replay:
         repeats: Callable[[Divergence], None],
         is_lent: IsLent,
     ) -> None:
-        self._left, self._spare = _sort_out(rows)
+        self._left, self._spare = sort_record(rows)
         self.has_outside_caller, self._is_lent = False, is_lent
         self._inbox, self._offline, self._diverged, self._repeats = inbox, offline, diverged, repeats
         self._claims: dict[str, Claim] = {}
@@ -248,7 +248,7 @@ def _to_try_again(course: dict[str, Recorded], since: str) -> list[str]:
     return [*tail, *(key for key in after_last_reply if not _is_reusable(course[key]))]
 
 
-def _sort_out(rows: Sequence[Recorded]) -> tuple[dict[str, Recorded], dict[str, Recorded]]:
+def sort_record(rows: Sequence[Recorded]) -> tuple[dict[str, Recorded], dict[str, Recorded]]:
     """What the episode saw, in order, and the results that it has no use for. Both are by key."""
     course: dict[str, Recorded] = {}
     spare: dict[str, Recorded] = {}
