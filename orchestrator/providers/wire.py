@@ -90,6 +90,7 @@ class Endpoint(Struct, frozen=True):
     stream: bool = False
     headers: dict[str, str] = {}  # from `api.header_env`, and as secret as the key
     ca_bundle: str | None = None
+    replicas: tuple[str, ...] = ()  # all addresses, if there are several; `base_url` is then the first
 
     def __repr__(self) -> str:
         return f"Endpoint({self.model!r})"

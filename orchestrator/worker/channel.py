@@ -58,7 +58,7 @@ class MuteReply(Reply):
 class Request:
     """A call between being asked and being released. `stream` says that an earlier attempt went silent."""
 
-    __slots__ = ("answer", "channel", "future", "key", "messages", "on_cancel", "sampling", "stream")
+    __slots__ = ("answer", "channel", "future", "key", "messages", "on_cancel", "route", "sampling", "stream")
 
     def __init__(
         self, channel: "AgentChannel", key: str, sampling: Mapping[str, Any], future: "asyncio.Future[Reply]"
@@ -67,6 +67,7 @@ class Request:
         self.messages: Sequence[Message] = ()
         self.answer: Answer | None = None
         self.stream = False
+        self.route = channel.route  # the key of its transport, which a grant can change to a replica's
         self.on_cancel: Callable[[Any], None] | None = None
 
     def deliver(self, answer: Answer) -> None:

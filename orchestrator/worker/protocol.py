@@ -130,6 +130,7 @@ class Orders(Struct, array_like=True):
 
     `samplings` has, for a granted call, the sampling to send if that is not what the task asked for.
     A granted call that is also in `probes` sends a probe with that sampling, in place of its own request.
+    `replicas` has, for a granted call, the `replica_key` of its server, and the seconds that a probe may take there.
     """
 
     cells: list[Cell] = []
@@ -142,6 +143,7 @@ class Orders(Struct, array_like=True):
     samplings: list[tuple[int, str]] = []
     probes: list[tuple[int, str]] = []
     found: list[tuple[str, StoredCall | None]] = []
+    replicas: list[tuple[int, str, float | None]] = []
 
 
 Report = Asked | Done | Cancelled | StepStarted | Stepped | StepEnded | Checking | LookUp | Muted | Warned | Ended
@@ -164,3 +166,7 @@ class InOrder(Generic[T]):
 
 def route_key(name: str, id: str) -> str:
     return name if name == id else f"{name} ({id})"
+
+
+def replica_key(route: str, url: str) -> str:
+    return f"{route} at {url}"

@@ -21,7 +21,7 @@ from episweep.sweep.blobs import Listing
 from episweep.sweep.cells import CellSpec, restore, spec_of
 from episweep.sweep.sources import TaskSource, load_file
 from episweep.worker import generators, values
-from episweep.worker.protocol import WorkerSpec
+from episweep.worker.protocol import WorkerSpec, replica_key
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,12 @@ class WorkerResources:
         generators.install()
 
     async def connect(self, endpoints: Mapping[str, Endpoint]) -> None:
-        for key, endpoint in endpoints.items():
+        replicas = {
+            replica_key(key, url): msgspec.structs.replace(endpoint, base_url=url, replicas=())
+            for key, endpoint in endpoints.items()
+            for url in endpoint.replicas
+        }
+        for key, endpoint in {**endpoints, **replicas}.items():
             if self.endpoints.get(key) != endpoint:
                 if old := self.transports.pop(key, None):
                     await old.close()

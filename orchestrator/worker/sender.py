@@ -67,24 +67,24 @@ class Sender:
                 self._rows.pop(serial)()
         for serial, sampling in orders.samplings:
             requests[serial].sampling = _decode_sampling(sampling)
-        probes = dict(orders.probes)
+        probes, limits = dict(orders.probes), {}
+        for serial, replica, seconds in orders.replicas:
+            requests[serial].route, limits[serial] = replica, seconds
         # In a task of its own: a call that the episode gives up on has been paid for, and must be recorded.
         for serial in orders.grants:
-            self._sending[serial] = asyncio.Task(
-                self._send(serial, requests[serial], probes.get(serial)), loop=self._loop
-            )
+            probe = (probes[serial], limits.get(serial)) if serial in probes else None
+            self._sending[serial] = asyncio.Task(self._send(serial, requests[serial], probe), loop=self._loop)
 
     def drop(self, serial: int) -> None:
         self._requests.pop(serial).future.cancel()
         if sending := self._sending.pop(serial, None):
             sending.cancel()
 
-    async def _send(self, serial: int, request: Request, probe_sampling: str | None) -> None:
+    async def _send(self, serial: int, request: Request, probe: tuple[str, float | None] | None) -> None:
         began = perf_counter()
         try:
-            if probe_sampling:
-                transport = self._resources.transports[request.channel.route]
-                answer = await transport.send(_PROBE_MESSAGES, _decode_sampling(probe_sampling), "probe", False)
+            if probe:
+                answer = await self._probe(request, *probe)
             elif request.future.cancelled():
                 answer = Answer("cancelled", "The task gave up on this call before it was sent.")
             else:
@@ -97,6 +97,14 @@ class Sender:
         del self._sending[serial]
         self._post(Done(serial, answer, latency))
 
+    async def _probe(self, request: Request, sampling: str, seconds: float | None) -> Answer:
+        transport = self._resources.transports[request.route]
+        try:
+            async with asyncio.timeout(seconds):
+                return await transport.send(_PROBE_MESSAGES, _decode_sampling(sampling), "probe", False)
+        except TimeoutError:
+            return Answer("timeout", f"No reply to a probe within {seconds} s.")
+
     async def _attempt(self, request: Request) -> Answer:
         channel, resources = request.channel, self._resources
         if failed := request.answer:
@@ -104,7 +112,7 @@ class Sender:
             request.stream |= failed.went_silent and bool(endpoint and endpoint.traits.can_stream)
             if failed.cause == SIGNATURE:
                 request.messages = without_signed(request.messages)
-        if transport := resources.transports.get(channel.route):
+        if transport := resources.transports.get(request.route):
             async with self._sockets:
                 return await transport.send(request.messages, request.sampling, channel.thread, request.stream)
         seed = f"{channel.episode.id}/{request.key}"
