@@ -14,6 +14,8 @@ _MAX_BYTES = 1 << 20
 _MAX_NODES = 200_000
 _MAX_NESTING = 40
 _OTHER_BASE = re.compile(r"[-+]?(0+[1-7][0-7]+|[1-9]\d*(:[0-5]?\d)+)")
+# Hydra's own words, such as `_group_`, start with an underscore.
+_PLAIN_PACKAGE = re.compile(r"(?!hydra\b)[a-z]\w*(\.[a-z]\w*)*")
 _SECTIONS = ("api", "budget", "engine", "models", "precision", "roles", "sampling")
 
 
@@ -109,8 +111,19 @@ def parts(
             (after if "_self_" in rest else before).append({found[1]: name})
         else:
             rest.append(entry)
+    # With nothing to merge, Hydra would take a tenth of a second to give the content back.
+    if rest in ([], ["_self_"]) and (package in (None, "_global_") or _PLAIN_PACKAGE.fullmatch(package or "")):
+        return [*before, _placed(content, package), *after]
     own = content | {"defaults": rest if "_self_" in rest else [*rest, "_self_"]}
     return [*before, _compose(own, folders, group, package), *after]
+
+
+def _placed(content: dict[str, Any], package: str | None) -> dict[str, Any]:
+    """The content's own settings, under the keys that its package names."""
+    tree = {str(key): value for key, value in content.items() if key not in ("defaults", "hydra")}
+    for name in reversed(package.split(".")) if package and package != "_global_" else ():
+        tree = {name: tree}
+    return tree | {"hydra": content.get("hydra")}
 
 
 def _compose(

@@ -12,9 +12,13 @@ from episweep.sweep.typed import OverrideValue
 MAX_CELLS = 200_000
 MAX_RANGE = 100_000_000
 _MAX_NESTING = 20
-_NAME = re.compile(r"[A-Za-z][\w./:@+-]*")
+_NAME = re.compile(r"(?:[A-Za-z/]|\.\.?/)[\w./:@+-]*")
+_WHOLE = "-?(?:0|[1-9][0-9]{0,17})"
+_NUMBER = re.compile(rf"{_WHOLE}(\.[0-9]+)?(e-?[0-9]+)?")
+_RANGE = re.compile(rf"range\((?:({_WHOLE}),)?({_WHOLE})\)")
 _FOREIGN = re.compile(r"[^\x00-\x7f]|Z(?=x\d+xZ)")
 _WORDS = {"true", "false", "null", "inf", "nan"}
+_CONSTANTS = {"true": True, "false": False, "null": None}
 _STOP_KEYS = ("stop", "stop_sequences", "stopSequences")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
@@ -46,8 +50,22 @@ def _with_escapes(value: Any, is_stop: bool) -> Any:
 def _read(key: str, text: str) -> Sequence[Any]:
     if re.search(r"[\0\ud800-\udfff]", text):
         raise ConfigError(f"The value of {key} is not UTF-8 text. Check the encoding of the terminal or script.")
-    if _NAME.fullmatch(text) and text.lower() not in _WORDS:
-        return [text]
+    if found := _RANGE.fullmatch(text):
+        return range(int(found[1] or 0), int(found[2]))
+    values = [_simple(word) for word in text.split(",")]
+    return _parsed(key, text) if None in values else values
+
+
+def _simple(word: str) -> str | OverrideValue | None:
+    """A plain name, path, number or constant. Most commands have no others, and so need not import Hydra."""
+    if word in _CONSTANTS:
+        return OverrideValue(_CONSTANTS[word], word)
+    if found := _NUMBER.fullmatch(word):
+        return OverrideValue(float(word) if found.lastindex else int(word), word)
+    return word if _NAME.fullmatch(word) and word.lower() not in _WORDS else None
+
+
+def _parsed(key: str, text: str) -> Sequence[Any]:
     if re.search(rf"(?:[\[{{(][^\]}})\[{{(]*){{{_MAX_NESTING}}}", text):
         raise ConfigError(f"The value of {key} nests more than {_MAX_NESTING} levels deep. Flatten it.")
     from hydra.core.override_parser.overrides_parser import OverridesParser

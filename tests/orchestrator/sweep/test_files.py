@@ -21,6 +21,12 @@ def test_a_file_says_what_the_command_line_says(write):
         assert sweep.ids == typed.ids and sweep.values("seeds") == [[0, 1]] * 2
 
 
+@pytest.mark.parametrize(("group", "package"), [(None, None), ("team", "_global_"), ("team", "models.a.api")])
+def test_a_file_with_nothing_to_merge_is_placed_as_hydra_would_place_it(group, package):
+    content = {"defaults": ["_self_"], "z.y": "???", "b": {"c": None, 1: ["${z}"], "d": {}}, "hydra": {"a": 1}}
+    assert repr(files.parts(content, [], group, package)) == repr([files._compose(content, [], group, package)])
+
+
 def test_an_ordinary_list_is_a_value(write):
     assert Sweep(write("a.yaml", HEAD + "task.topics: [a, b]")).values("topics") == [["a", "b"]]
     assert Sweep(write("b.yaml", HEAD + "sweep: {task.topics: [[a], [b]]}")).values("topics") == [["a"], ["b"]]

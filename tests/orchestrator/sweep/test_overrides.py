@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from episweep import ConfigError
-from episweep.sweep.overrides import choices
+from episweep.sweep.overrides import _parsed, choices
 from episweep.sweep.typed import convert, plain
 
 NAMES = st.from_regex(r"[a-z]{2,6}/[A-Za-z0-9][\w.:@/-]{0,15}", fullmatch=True)
@@ -47,6 +47,36 @@ def test_values_follow_hydras_grammar(text, expected):
 def test_an_unreadable_value_is_refused_by_its_key(text):
     with pytest.raises(ConfigError, match="key"):
         choices("key", text)
+
+
+def test_values_that_are_read_without_hydra_are_read_as_hydra_does():
+    def outcome(read, text):
+        try:
+            return repr(read("key", text))
+        except ConfigError as error:
+            return str(error)
+
+    numbers = ["0", "-0", "07", "12", "-3", "+3", "1_000", "1.", ".5", "1.10", "-0.0", "1e6", "1e-07", "1e999", "1e"]
+    words = [
+        "true",
+        "False",
+        "null",
+        "inf",
+        "NaN",
+        "e5",
+        "a-1",
+        "a:b@c+d",
+        "é",
+        "aé",
+        "/",
+        "/a/1.py",
+        "./1",
+        "../a",
+        "",
+    ]
+    ranges = [f"range({inner})" for inner in ("3", "0", "-2", "2,5", "5,2", "-2,0", "03", "1,9,2", "")]
+    for text in [*numbers, *words, *ranges, *(f"1.0,{each}" for each in [*numbers, *words, "9" * 30])]:
+        assert outcome(choices, text) == outcome(_parsed, text), text
 
 
 @settings(max_examples=40)
