@@ -69,5 +69,9 @@ def check_input(path: Path) -> None:
 
 
 def check_all(expected: Mapping[BinaryIO, FileFacts]) -> None:
+    if sum(facts.size for facts in expected.values()) <= _CHUNK_BYTES:  # Starting threads would take longer.
+        for file, facts in expected.items():
+            check(file, facts)
+        return
     with ThreadPoolExecutor(_THREADS, "checksum") as pool:
         list(pool.map(check, expected, expected.values()))

@@ -8,6 +8,7 @@ import traceback
 import types
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -147,10 +148,18 @@ def _has_report(task: Task[Any]) -> bool:
 
 def _imported(content: bytes, root: Path) -> Iterator[Path]:
     """The modules and whole packages in `root` that the code imports."""
+    for name in _top_names(content):
+        yield from imports.files_of(root, name)
+
+
+@lru_cache(maxsize=256)
+def _top_names(content: bytes) -> tuple[str, ...]:
+    """The first part of each name that the code imports. One command asks this of each file several times."""
+    names: list[str] = []
     with suppress(SyntaxError):
         for node in ast.walk(ast.parse(content)):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            if isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names = [node.module]
-            for top in {name.partition(".")[0] for name in names} - {"episweep"}:
-                yield from imports.files_of(root, top)
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names.append(node.module)
+    return tuple(sorted({name.partition(".")[0] for name in names} - {"episweep"}))

@@ -229,6 +229,8 @@ def describe(hint: Any) -> str:
 
 def dump(value: Any, key: str, path: Callable[[Path, str], Any] = lambda path, _: str(path)) -> Any:
     """The value as JSON can hold it. `path` says what stands for a path."""
+    if value is None or type(value) in (str, bool):
+        return value
     if has_fields(type(value)) and not isinstance(value, OverrideValue):
         value = {name: getattr(value, name) for name in hints(type(value))}
     if isinstance(value, Mapping):
@@ -243,6 +245,6 @@ def dump(value: Any, key: str, path: Callable[[Path, str], Any] = lambda path, _
         return dump(value.value, key, path)
     if isinstance(value, float) and not math.isnan(value):
         return float(value) if math.isfinite(value) else str(value)
-    if value is None or isinstance(value, str) or (isinstance(value, int) and abs(value) < 2**63):
+    if isinstance(value, str) or (isinstance(value, int) and abs(value) < 2**63):
         return value
     raise ConfigError(f"{key} cannot be stored: {repr(value)[:80]} is not a 64-bit number, text, list or mapping.")

@@ -34,12 +34,17 @@ class Generators:
 
 
 current: ContextVar[Generators | None] = ContextVar("generators", default=None)
+# A module that was searched can take only replacements from then on.
+_searched: dict[str, object] = {}
 
 
 def install() -> None:
     """Call it again after task code is loaded, for names that it took with `from random import ...` before."""
     replacements = _replace_functions()
-    for module in list(sys.modules.values()):
+    for key, module in sys.modules.copy().items():
+        if _searched.get(key) is module and key != "__main__":
+            continue
+        _searched[key] = module
         scope = getattr(module, "__dict__", {})
         is_users = scope.get("__name__") == "__main__" or not is_third_party(scope.get("__file__") or random.__file__)
         for name, value in list(scope.items()) if is_users else ():
