@@ -18,7 +18,8 @@ _Z = NormalDist().inv_cdf(0.975)
 _MOMENTS = """
 WITH observed AS MATERIALIZED ({observations}),
 centres AS (
-    SELECT key, metric, count(*) AS n, avg(value) AS mean, min(value) = max(value) AS constant,
+    SELECT key, metric, count(*) AS n, min(value) = max(value) AS constant,
+           if(min(value) = max(value), min(value), avg(value)) AS mean,
            bool_and(value IN (0, 1)) AS binary, avg(abs(value)) AS magnitude
     FROM observed GROUP BY ALL
 ),
@@ -40,11 +41,11 @@ FROM residuals GROUP BY key, metric, n, mean, constant, "binary", magnitude
 """
 
 
-def quantile(freedom: float = inf) -> float:
-    """How many standard errors a 95% interval reaches to either side, by Student's t."""
+def quantile(freedom: float = inf, looks: int = 1) -> float:
+    """How many standard errors a 95% interval reaches to either side, by Student's t, or each of `looks` intervals."""
     from scipy.special import stdtrit
 
-    return _Z if freedom == inf else float(stdtrit(freedom, 0.975))
+    return float(stdtrit(freedom, 1 - 0.025 / looks))
 
 
 @dataclass(frozen=True)

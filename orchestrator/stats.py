@@ -187,7 +187,8 @@ def _moments(numbers: Sequence[float | None], clusters: _Labels = None, seeds: _
     if not known:
         return None
     values, count = known.values(), len(known)
-    centre = sum(values) / count
+    constant = min(values) == max(values)
+    centre = min(values) if constant else sum(values) / count
 
     def residuals(labels: Sequence[Hashable]) -> list[float]:
         totals: dict[Hashable, float] = defaultdict(float)
@@ -200,7 +201,7 @@ def _moments(numbers: Sequence[float | None], clusters: _Labels = None, seeds: _
     return Moments(
         n=count,
         mean=centre,
-        constant=min(values) == max(values),
+        constant=constant,
         binary=set(values) <= {0, 1},
         magnitude=sum(map(abs, values)) / count,
         clusters=len(of_clusters),

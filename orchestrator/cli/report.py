@@ -62,6 +62,7 @@ def compare(run: Path, settings: tuple[str, ...], form: str, cells: bool) -> Non
     episweep compare runs/rounds task.max_rounds=5,10 model=openai/gpt-6-luna
     """
     with one_run(run) as results:
+        comparison.refuse_forks(results)
         contrast = comparison.parse(settings, comparison.choices(comparison.settings_by_cell(results)))
         findings = comparison.compare(results, contrast, every_cell=cells)
         built = frame(run.resolve().name, results, cell_rows(results), findings)

@@ -14,8 +14,9 @@ from episweep.errors import ConfigError, unknown
 from episweep.reports import cells as by_cell
 from episweep.reports import versions
 from episweep.reports.costs import CostSummary, Totals, failures_table, model_names
+from episweep.reports.forks import fork_sections
 from episweep.reports.pass_rates import pass_table
-from episweep.reports.schema import numeric_metrics
+from episweep.reports.schema import is_fork_run, numeric_metrics
 from episweep.reports.values import column_names
 from episweep.results.status import stored_warnings
 from episweep.storage.folder import has_writer, is_run
@@ -83,11 +84,18 @@ class _Options(UserDict[str, str]):
         self.unread -= {key}
         return super().__contains__(key)
 
+    def unused(self) -> Iterator[Note]:
+        if self.unread:
+            yield Note(f"Options that no part of this report uses: {', '.join(sorted(self.unread))}.")
+
 
 def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every_cell: bool = False) -> Report:
     """A task without a working report of its own gets the tables by cell. With `every_cell`, all tasks do."""
     results = replace(results, options=(options := _Options(results.options)))
     cells = by_cell.cell_rows(results)
+    if is_fork_run(results):
+        findings = fork_sections(results, in_full=every_cell)
+        return frame(title, results, cells, [*options.unused(), *findings])
     sections: list[Section] = []
     covered: set[str] = set()
     old = versions.outdated(results)
@@ -118,9 +126,7 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
     if covered:
         added.append(by_cell.counts_table(cells))
     added.append(by_cell.stopped_table(cells))
-    if options.unread:
-        sections.insert(0, Note(f"Options that no part of this report uses: {', '.join(sorted(options.unread))}."))
-    return frame(title, results, cells, [*sections, *(section for section in added if section.rows)])
+    return frame(title, results, cells, [*options.unused(), *sections, *(section for section in added if section.rows)])
 
 
 def frame(title: str, results: Results, cells: Sequence[Row], findings: Sequence[Section]) -> Report:

@@ -7,7 +7,7 @@ from typing import Any
 from episweep.authoring.report import Chart, Results, Row, Table
 from episweep.errors import unknown
 from episweep.intervals import mean_interval, moments, rate_interval
-from episweep.reports.schema import EpisodeField, numeric_metrics
+from episweep.reports.schema import EpisodeField, is_fork_run, numeric_metrics
 from episweep.reports.values import column_names
 
 COUNTS = ("planned", "scored", "failed", "pending")
@@ -69,8 +69,8 @@ def unpivot(values: Sequence[str]) -> str:
 
 
 def metric_rows(results: Results, cells: Sequence[Row], metrics: Sequence[EpisodeField]) -> list[dict[str, Any]]:
-    """The mean of each metric in each cell that has values of it."""
-    if not metrics:
+    """The mean of each metric in each cell that has values of it. Forks are not independent, so theirs get none."""
+    if not metrics or is_fork_run(results):
         return []
     # Seeds of one case resemble each other, so the case is the unit. A cell with a single case speaks of that case.
     found = moments(

@@ -10,7 +10,7 @@ from episweep.authoring.report import Note, Results, Section, Table
 from episweep.errors import ConfigError, unknown
 from episweep.intervals import mean_interval, moments, rate_difference_interval
 from episweep.reports.cells import natural, unpivot
-from episweep.reports.schema import EpisodeField, numeric_metrics
+from episweep.reports.schema import EpisodeField, is_fork_run, numeric_metrics
 from episweep.reports.values import exact, plural
 
 Settings = dict[str, str]
@@ -168,7 +168,16 @@ def _partners(settings: Mapping[str, Settings], contrast: Contrast) -> tuple[lis
     return pairs, sum(map(len, sides)) - 2 * len(pairs)
 
 
+def refuse_forks(results: Results) -> None:
+    if is_fork_run(results):
+        raise ConfigError(
+            "This run holds forks, which cannot be matched by seed and case. Its report (`episweep report`) "
+            "compares the arms, and allows for what the forks of one parent have in common."
+        )
+
+
 def compare(results: Results, contrast: Contrast, *, every_cell: bool = False) -> list[Section]:
+    refuse_forks(results)
     if contrast.a == contrast.b:
         raise ConfigError(f"Give two different values of {contrast.key} to compare.")
     settings = settings_by_cell(results)

@@ -49,6 +49,12 @@ def numeric_metrics(results: Results) -> list[EpisodeField]:
     return [field for field in fields(results, "metrics") if field.kind == "number"]
 
 
+def is_fork_run(results: Results) -> bool:
+    """Whether `episweep fork` made the run. An earlier release let a task name a table of its own `forks`."""
+    columns = results.rows("SELECT column_name FROM information_schema.columns WHERE table_name = 'forks'")
+    return {"parent_run", "parent_id", "at_call", "arm"} <= {row["column_name"] for row in columns}
+
+
 def _leaves(path: tuple[str, ...], declared: Any) -> Iterator[EpisodeField]:
     if declared.id == "struct":
         for name, child in declared.children:
