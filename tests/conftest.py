@@ -13,6 +13,7 @@ from support import databases
 from support.lab import Lab
 from support.reading import quiz, quiz_and_ledger, study  # noqa: F401
 from support.real_model import serve_real_model
+from support.waits import SHORT_WAITS
 
 # Tests run side by side, and the threads of torch and numpy spin while they wait for a core.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -26,14 +27,8 @@ os.fsync = os.fstat
 SDK_TESTS = ("/providers/", "/endpoint/", "/test_server_sdks.py", "/test_fast_server.py", "gateway", "litellm")
 # These share the runs of `support.reading`.
 READING_TESTS = ("/orchestrator/reports/", "/orchestrator/viewer/")
-# How long the core waits is tested in the simulation. A quick test's `lab.run` need not sit through it.
-NO_WAITS = {
-    "retries._FIRST_BACKOFF": 0.002,
-    "quota._FIRST_PAUSE": 0.002,
-    "pace._FIRST_RATE": 1000.0,
-    "batches._QUIET": 0.03,
-    "forbidden._QUIET": 0.05,
-}
+# These give the core a clock of their own, so its real waits cost them nothing.
+CLOCKED_TESTS = ("tests/simulation/", "tests/orchestrator/core/")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,6 +55,21 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
+def is_full_scale(item):
+    """Slow tests and those on Ray keep the real waits, and start each command afresh."""
+    return any(map(item.get_closest_marker, ["slow", "ray"]))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A hook, since a fixture would come too late for the runs that a module's tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not is_full_scale(item) and not item.nodeid.startswith(CLOCKED_TESTS):
+            for name, value in SHORT_WAITS.items():
+                patch.setattr(name, value)
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("ray") and not find_spec("ray"):
         pytest.skip("needs Ray, which has no wheel for Python 3.15 or Intel Macs")
@@ -77,11 +87,8 @@ def cases():
 
 
 @pytest.fixture
-def lab(tmp_path, request, monkeypatch):
-    starts_afresh = any(map(request.node.get_closest_marker, ["slow", "ray"]))
-    for name, value in () if starts_afresh else NO_WAITS.items():
-        monkeypatch.setattr(f"episweep.core.{name}", value)
-    with Lab(tmp_path, forks=not starts_afresh) as lab:
+def lab(tmp_path, request):
+    with Lab(tmp_path, forks=not is_full_scale(request.node)) as lab:
         yield lab
 
 

@@ -54,8 +54,7 @@ def test_a_sweep_runs_inside_a_running_event_loop(lab):
 def test_progress_is_live_on_a_terminal(lab):
     leader, follower = pty.openpty()
     with Server(latency=0.4) as server:
-        command = [sys.executable, "-m", "episweep", "run", lab.talk, "model=openai/m", *server.overrides()]
-        subprocess.run(command, cwd=lab.folder, stderr=follower, env=os.environ | {"TERM": "xterm"}, check=True)
+        lab.command("run", lab.talk, "model=openai/m", *server.overrides(), stderr=follower, env={"TERM": "xterm"})
     shown = os.read(leader, 1 << 16).decode()
     assert "0/1 done, 0 failed, 1 running" in shown and "calls/s" in shown and "\x1b[" in shown
 

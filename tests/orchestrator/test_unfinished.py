@@ -1,8 +1,6 @@
 """A run with nothing pending is finished only if whatever drove it came to its end."""
 
 import signal
-import subprocess
-import sys
 from contextlib import closing, suppress
 
 import pytest
@@ -34,8 +32,8 @@ def opened(lab, **keywords):
 
 
 def test_a_program_killed_between_two_plays_stays_unfinished_until_it_is_run_again(lab, capsys):
-    command = [sys.executable, "-P", "-c", KILLED, lab.talk, "model=scripted/echo", f"out={lab.out}"]
-    assert subprocess.run(command).returncode == -signal.SIGKILL
+    program = [lab.talk, "model=scripted/echo", f"out={lab.out}"]
+    lab.command(*program, script=KILLED, code=-signal.SIGKILL)
     found = shown(lab)
     assert (found["State"], found["Episodes"]) == ("unfinished", "1 planned, 1 scored, 0 failed, 0 pending")
     assert found["To go on"].startswith("run the program again")

@@ -1,7 +1,8 @@
-"""Starts `episweep` commands as forks of a process that has already imported the package.
+"""Starts `episweep` commands and scripts as forks of a process that has already imported the package.
 
 Imports take most of a short command's time. A fork is still a real process, with its own session, folder, environment,
-signals and exit code. It differs from a fresh start in what is read on import.
+signals and exit code. It differs from a fresh start in what is read on import, in the short waits of `support.waits`,
+and in that it does not free its modules at exit.
 """
 
 import atexit
@@ -15,25 +16,34 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
+import types
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 
-_PRELOADED = ("cli.play", "cli.sql", "cli.status", "providers.native", "session", "storage.views")
+_PRELOADED = (
+    *(f"episweep.cli.{name}" for name in ("play", "report", "sql", "status")),
+    *(f"episweep.storage.{name}" for name in ("compact", "plan_export", "views")),
+    *("dotenv", "encodings.idna", "episweep.providers.native", "numpy.random"),
+)
 _HASH_SEED = {"PYTHONHASHSEED": "0"}
 _NUMBER = struct.Struct("i")
 _LARGEST_REQUEST = 1 << 20
 
 
 class Fork:
-    """A running command, with the part of `subprocess.Popen`'s interface that tests use."""
+    """A running `python -m MODULE ...` or `python -c SCRIPT ...`, with as much of `subprocess.Popen` as tests use."""
 
-    def __init__(self, arguments, cwd, env, stdout, stderr):
-        self.args, self.returncode = ["episweep", *arguments], None
+    def __init__(self, arguments, cwd, env, stdout, stderr, stdin=None):
+        self.args, self.returncode = arguments, None
         reader, writer = os.pipe()
         self._news = os.fdopen(reader, "rb", buffering=0)
         request = json.dumps([self.args, str(cwd), env]).encode()
-        socket.send_fds(_server(), [request], [stdout.fileno(), stderr.fileno(), writer])
+        with Path(os.devnull).open("rb") as nothing:
+            streams = [each if isinstance(each, int) else each.fileno() for each in (stdin or nothing, stdout, stderr)]
+            socket.send_fds(_server(), [request], [*streams, writer])
         os.close(writer)
         self.pid = self._read()
 
@@ -72,10 +82,12 @@ class Fork:
 @cache
 def _server():
     """The socket to this test process's server, which ends when the socket closes."""
+    from support.waits import SHORT_WAITS  # The server runs this file alone.
+
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         command, env = [sys.executable, "-P", __file__], os.environ | _HASH_SEED
-        process = subprocess.Popen(command, stdin=theirs, env=env, start_new_session=True)
+        process = subprocess.Popen([*command, json.dumps(SHORT_WAITS)], stdin=theirs, env=env, start_new_session=True)
     atexit.register(process.wait)
     atexit.register(ours.shutdown, socket.SHUT_RDWR)
     return ours
@@ -84,18 +96,21 @@ def _server():
 def _serve():
     """Returns only in a fork that is to run a command, with its request and its files."""
     for name in _PRELOADED:
-        import_module(f"episweep.{name}")
+        import_module(name)
+    for name, value in json.loads(sys.argv[1]).items():
+        module, _, constant = name.rpartition(".")
+        setattr(import_module(module), constant, value)
     gc.freeze()
     with socket.socket(fileno=os.dup(0)) as requests:
         while True:
-            request, files, _, _ = socket.recv_fds(requests, _LARGEST_REQUEST, 3)
+            request, files, _, _ = socket.recv_fds(requests, _LARGEST_REQUEST, 4)
             if not request:
                 os._exit(0)
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended watchers leave no zombies
             if not os.fork():
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                _fork_and_watch(news=files[2])
-                return json.loads(request), files[:2]
+                _fork_and_watch(news=files[3])
+                return json.loads(request), files[:3]
             for file in files:
                 os.close(file)
 
@@ -112,16 +127,41 @@ def _fork_and_watch(news):
     os.close(news)
 
 
-def _run(request, outputs):
-    sys.argv, folder, environment = request
-    for number, file in enumerate([os.open(os.devnull, os.O_RDONLY), *outputs]):
+def _run(request, streams):
+    (option, program, *arguments), folder, environment = request
+    sys.argv = [option, *arguments]
+    for number, file in enumerate(streams):
         os.dup2(file, number)
         os.close(file)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment | _HASH_SEED)
-    runpy.run_module("episweep", run_name="__main__", alter_sys=True)
+    sys.modules["numpy.random"].seed()  # Else all forks would draw the same numbers.
+    if option == "-m":
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    else:
+        script = sys.modules["__main__"] = types.ModuleType("__main__")
+        exec(program, vars(script))
+
+
+def _exit_code(request, streams):
+    try:
+        _run(request, streams)
+    except SystemExit as error:
+        if not isinstance(error.code, int | None):
+            raise
+        return error.code or 0
+    return 0
+
+
+def _end(code):
+    """Do all that Python does at exit but free the modules, which would be a third of a short command's time."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":
-    _run(*_serve())
+    _end(_exit_code(*_serve()))

@@ -39,7 +39,7 @@ async def talk(params: Params, episode: Episode):
 class Lab:
     """`talk.py` is a dialogue of `task.turns` calls. `out` is the run that `run`, `start` and `sql` use.
 
-    Commands are forks that skip the imports. Set `forks` to False for a test of imports or of start-up.
+    Commands are forks that skip the imports. Set `forks` to False for a test of imports, start-up or exit.
     """
 
     def __init__(self, folder, forks=True):
@@ -60,17 +60,21 @@ class Lab:
     def resume(self, *settings, **keywords):
         return episweep.resume(self.out, *settings, **keywords)
 
-    def start(self, *arguments, env=None, prefix=(), **options):
-        """Start a command in a process group of its own. Its output goes to files, so it never blocks."""
+    def start(self, *arguments, script=None, env=None, prefix=(), **options):
+        """Start a command in a process group of its own. Its output goes to files, so it never blocks.
+
+        With `script`, Python runs that text instead of `episweep`.
+        """
         log = self.folder / f"command-{len(self._processes)}"
-        arguments, env = list(map(str, arguments)), os.environ | (env or {})
+        arguments = [*(("-c", script) if script else ("-m", "episweep")), *map(str, arguments)]
         with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
-            setting = {"cwd": self.folder, "env": env, "stdout": out, "stderr": err}
-            if self.forks and not prefix and not options:
+            setting = {"cwd": self.folder, "env": os.environ | (env or {}), "stdout": out, "stderr": err} | options
+            if self.forks and not prefix and options.keys() <= {"stdin", "stdout", "stderr"}:
                 process = Fork(arguments, **setting)
             else:
-                command = [*prefix, sys.executable, "-P", "-m", "episweep", *arguments]
-                process = subprocess.Popen(command, start_new_session=True, **setting, **options)
+                process = subprocess.Popen(
+                    [*prefix, sys.executable, "-P", *arguments], start_new_session=True, **setting
+                )
         process.output, process.errors = log.with_suffix(".out").read_text, log.with_suffix(".err").read_text
         self._processes.append(process)
         return process

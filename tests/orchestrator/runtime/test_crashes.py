@@ -5,7 +5,6 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import pytest
@@ -52,7 +51,7 @@ def test_kills_at_any_moment_cost_only_the_calls_in_flight(lab, kills, calls, sc
         settings = sweep(lab, server, episodes, "concurrency=10", "sampling.max_tokens=50", "api.rpm=1e6")
         for kill in range(kills):
             command = ["resume", str(lab.out)] if server.ledger()["billed"] else ["run", *settings]
-            driver = subprocess.Popen([sys.executable, "-c", script, *command], stderr=subprocess.DEVNULL)
+            driver = lab.start(*command, script=script)
             try:
                 if kill % 3 == 2:
                     time.sleep(rng.uniform(0, 1.2))

@@ -4,8 +4,6 @@ import json
 import os
 import pty
 import signal
-import subprocess
-import sys
 import threading
 import time
 
@@ -89,7 +87,7 @@ def test_a_hangup_records_the_calls_in_flight_even_if_it_comes_twice(lab):
 def test_ctrl_c_at_a_terminal_waits_for_every_call_and_elsewhere_for_the_grace(lab, at_terminal, booked):
     keyboard, terminal = pty.openpty()
     with Server(latency=1.5) as server:
-        process = started(lab, server, "grace=0", stdin=terminal if at_terminal else subprocess.DEVNULL)
+        process = started(lab, server, "grace=0", stdin=terminal if at_terminal else None)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 128 + signal.SIGINT
     os.close(keyboard), os.close(terminal)
@@ -271,8 +269,8 @@ def test_a_task_that_prints_to_a_closed_pipe_does_not_fail(lab):
     """)
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "episweep", "run", own, "model=scripted/echo", "seed=range(3)", f"out={lab.out}"]
-    assert subprocess.run(command, stdout=writer, stderr=writer, cwd=lab.folder).returncode == 0
+    lab.forks = False
+    lab.command("run", own, "model=scripted/echo", "seed=range(3)", f"out={lab.out}", stdout=writer, stderr=writer)
     os.close(writer)
     assert lab.sql("SELECT status FROM episodes") == [("ok",)] * 3
 
