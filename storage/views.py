@@ -24,6 +24,8 @@ from episweep.storage.rows import TIMES, Rows, outdated, stored_schemas, with_fi
 PLAN_TABLES = ("cells", "launches", "prices", "forks")
 # Files of format 1 have no checksum. Decoding them finds most damage, and is quick up to this size in all.
 _MOST_DECODED_BYTES = 48 << 20
+# From version 2 on, DuckDB can leave a view's files unread until a query uses it.
+_VIEW_OPTIONS = "" if duckdb.__version__.startswith("1.") else "WITH (DEFER_BINDING)"
 _CELLS = """
     SELECT * EXCLUDE (stopped, scored, failed)
         REPLACE (if(stopped = {superseded}, coalesce(scored + failed, 0), planned) AS planned),
@@ -64,18 +66,21 @@ def connect(folder: Path) -> duckdb.DuckDBPyConnection:
     held = ExitStack()
     weakref.finalize(db, held.close)
     parts: dict[str, list[str]] = defaultdict(list)
-    reader = piece_reader.PieceReader()
+    reader, options = piece_reader.PieceReader(), _VIEW_OPTIONS
     for run in runs_in(folder):
         name = "" if run == folder else f", {_literal(str(run.relative_to(folder)))} AS run"
         with files.naming_run(run):
-            found = _Snapshot(run, held, reader).queries()
+            snapshot = _Snapshot(run, held, reader)
+            found = snapshot.queries()
+        if not snapshot.has_checksums:
+            options = ""  # Making the views is then part of the check.
         for table, query in found.items():
             parts[table].append(f"SELECT *{name} FROM ({query})")
     if reader.is_needed:
         reader.register(db)
     for table, queries in parts.items():
         try:
-            db.execute(f"CREATE VIEW {_name(table)} AS {' UNION ALL BY NAME '.join(queries)}")
+            db.execute(f"CREATE VIEW {_name(table)} {options} AS {' UNION ALL BY NAME '.join(queries)}")
         except (duckdb.InvalidInputException, duckdb.IOException) as error:
             cause = str(error).partition("\n")[0]
             raise StoreError(f"Cannot read '{table}' in {folder} ({cause}). {repair_advice(folder)}") from error
@@ -106,6 +111,7 @@ class _Snapshot:
         facts = self._manifest.facts
         checksums.check_all({file: facts[name] for name, file in opened.items() if name in facts})
         unchecked = [file for name, file in opened.items() if name not in facts and name.endswith(".parquet")]
+        self.has_checksums = not unchecked
         is_small = sum(map(parquet.decoded_size, unchecked)) <= _MOST_DECODED_BYTES
         # DuckDB would name a damaged file by its descriptor.
         for file in unchecked if is_small else ():
