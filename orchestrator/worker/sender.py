@@ -39,6 +39,10 @@ class Sender:
     def has_requests(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._sending)
+
     def ask(self, asked: Asked, request: Request) -> None:
         asked.serial = serial = next(self._serials)
         self._requests[serial] = request
