@@ -22,6 +22,8 @@ from episweep.storage.table_writer import facts_of, write_part
 # This many files of about one size become one, until they are large.
 _MERGE_AT = 8
 _LARGE_BYTES = 64 << 20
+# Calls keep their row groups in a merge, so beyond this size it would cost much and speed no query up.
+_LARGE_CALLS_BYTES = 4 << 20
 _TINY_BYTES = 256 << 10
 # Prompts that are spelled out compress far better, but merging them costs as much as their decoded size.
 _USUAL_COMPRESSION = 4
@@ -148,12 +150,19 @@ class _Compaction:
             return self._write(table, (part.filter(pc.invert(pc.is_in(part["episode_id"], ids))) for part in parts))
         return name if self._written[name] == self._schemas[table] else self._write(table, self._read(table, [name]))
 
+    def _merge_cost(self, name: str) -> int:
+        """The bytes that a file counts for. The manifest has them, so that a large run's files need not be opened."""
+        path, facts = self._folder / name, self.manifest.facts.get(name)
+        decoded = (facts and facts.decoded_size) or parquet.decoded_size(path)
+        return max(path.stat().st_size, decoded // _USUAL_COMPRESSION)
+
     def _merge(self, table: str, names: list[str]) -> list[str]:
         tiers: dict[int, list[str]] = defaultdict(list)
-        for name in [name for name in names if parquet.row_count(self._folder / name)] or names[-1:]:
-            path = self._folder / name
-            size = max(path.stat().st_size, parquet.decoded_size(path) // _USUAL_COMPRESSION)
-            tiers[-1 if size >= _LARGE_BYTES else ((size // _TINY_BYTES).bit_length() + 2) // 3].append(name)
+        large = _LARGE_CALLS_BYTES if table == "calls" else _LARGE_BYTES
+        sizes = {name: self._merge_cost(name) for name in names}
+        filled = [name for name in names if sizes[name] >= large or parquet.row_count(self._folder / name)]
+        for name in filled or names[-1:]:
+            tiers[-1 if sizes[name] >= large else ((sizes[name] // _TINY_BYTES).bit_length() + 2) // 3].append(name)
         for tier, members in tiers.items():
             if tier >= 0 and len(members) >= _MERGE_AT:
                 parts = self._read(table, members)

@@ -30,6 +30,7 @@ class FileFacts(Struct, omit_defaults=True):
     cost_usd: float = 0.0
     held_usd: float = 0.0  # reserved for calls whose cost is unknown
     is_partial: bool = False  # some of its prompts or results must be completed for SQL
+    decoded_size: int = 0  # of a file of calls
 
 
 class Manifest(Struct):

@@ -22,18 +22,23 @@ _SHARED_TEXT = ["messages.list.element.role", "messages.list.element.content"]
 READ_ERRORS = (pa.ArrowException, OSError, ValueError, msgspec.DecodeError)
 _FRESH_TEXT = {"reply", "reasoning", "messages_json", "messages", "request_key", "logprobs", "signed_reasoning"}
 _PIECE_IDS = "prompt_pieces.list.element"
-# From this level on, zstd looks back far enough to find the previous prompt, which each prompt mostly repeats.
+# From this level on, zstd looks back far enough to find an agent's previous prompt behind those of other agents.
 _LEVEL_FOR_PROMPTS = 3
+# Under this key, a file of calls says how large `messages_json` is once it is decoded.
+_SPELLED_KEY = b"spelled_bytes"
 _CHUNK_BYTES = 1 << 20
 
 
 def write(target: Path | BinaryIO, schema: pa.Schema, parts: Iterable[pa.Table], footer: Footer | None = None) -> None:
     repetitive = [field.name for field in schema if field.type == pa.string() and field.name not in _FRESH_TEXT]
+    has_prompts = pa.field("messages_json", pa.string()) in schema
     with pq.ParquetWriter(
         target,
         schema,
         compression="zstd",
         compression_level={"messages_json": _LEVEL_FOR_PROMPTS},
+        # This leaves out the start that a prompt shares with the one before it, which is most of it.
+        column_encoding={"messages_json": "DELTA_BYTE_ARRAY"} if has_prompts else None,
         use_dictionary=[*repetitive, *_SHARED_TEXT, _PIECE_IDS],
         # Past this limit the writer spells out every message of every prompt.
         dictionary_pagesize_limit=1 << 30,
@@ -43,9 +48,13 @@ def write(target: Path | BinaryIO, schema: pa.Schema, parts: Iterable[pa.Table],
         # Arrow's own pool would keep each size of a page's growing buffer.
         memory_pool=pa.system_memory_pool(),
     ) as writer:
+        spelled = 0
         for part in parts:
             writer.write_table(part)
+            spelled += part["messages_json"].nbytes if has_prompts else 0
             del part  # before the next one is made
+        if spelled:
+            writer.add_key_value_metadata({_SPELLED_KEY: b"%d" % spelled})
         if footer:
             writer.add_key_value_metadata({_FOOTER_KEY: msgspec.json.encode(footer)})
         writer.add_key_value_metadata({b"checksum": _CHECKSUM_MARK + _NO_CHECKSUM})
@@ -91,9 +100,10 @@ def row_count(source: Path | BinaryIO) -> int:
 
 
 def decoded_size(source: Path | BinaryIO) -> int:
-    """The bytes that a file's pages have without compression."""
+    """The bytes that a file's pages have without compression, and those of its prompts once they are spelled out."""
     with opened(source) as file:
-        return sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+        pages = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+        return int(pages) + int((file.metadata.metadata or {}).get(_SPELLED_KEY, 0))
 
 
 def column_by_group(source: Path | BinaryIO, name: str) -> Iterator[pa.ChunkedArray]:

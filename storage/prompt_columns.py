@@ -17,6 +17,7 @@ from episweep.storage.records import PROBE, Asked, Text
 LONGEST_SPELLED_BYTES = 1 << 20
 PIECE_IDS = pa.list_(pa.string())
 _PLACES = pa.list_(pa.int32())
+_PLACES_AT_ONCE = 50_000
 
 
 class PromptColumns:
@@ -68,10 +69,13 @@ class PromptColumns:
 
     def _spelled_sizes(self) -> list[int]:
         lengths = pa.array(map(len, self._encoded), pa.int64())
-        prompts = pa.array(self._prompts, _PLACES)
-        totals = pc.cumulative_sum(lengths.take(_in_texts(prompts, self._origins)))
-        ends = pa.concat_arrays([pa.array([0], pa.int64()), totals]).take(prompts.offsets).to_pylist()
-        return [end - start + 1 for start, end in pairwise(ends)]
+        sizes: list[int] = []
+        for rows in pieces.ranges(list(map(len, self._prompts)), _PLACES_AT_ONCE):
+            prompts = pa.array(self._prompts[rows.start : rows.stop], _PLACES)
+            totals = pc.cumulative_sum(lengths.take(_in_texts(prompts, self._origins[rows.start : rows.stop])))
+            ends = pa.concat_arrays([pa.array([0], pa.int64()), totals]).take(prompts.offsets).to_pylist()
+            sizes += (end - start + 1 for start, end in pairwise(ends))
+        return sizes
 
     def _places(self, row: int) -> Iterator[int]:
         return map(self._origins[row].__add__, self._prompts[row])

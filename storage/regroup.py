@@ -9,7 +9,7 @@ from math import ceil
 import msgspec
 import pyarrow as pa
 
-from episweep.storage.journal import JournalReader, decode, encode
+from episweep.storage.journal import JournalReader, encode
 from episweep.storage.records import Record
 
 _PART_BYTES = 12 << 20
@@ -21,7 +21,6 @@ _LARGE_BYTES = 32 << 10
 class _LeftInFile(msgspec.Struct, array_like=True, gc=False, tag=0):
     """Stands for a large record, such as one with an image, which would not compress. It is read again when due."""
 
-    episode: str
     descriptor: int
     start: int
     size: int
@@ -31,6 +30,15 @@ class _LeftInFile(msgspec.Struct, array_like=True, gc=False, tag=0):
         return record
 
 
+class _RecordStart(msgspec.Struct, array_like=True, gc=False):
+    """What every record starts with. Decoding only this is far quicker than making the whole record."""
+
+    tag: int
+    episode: str
+
+
+_Waiting = msgspec.Raw | _LeftInFile
+_decode_starts = msgspec.msgpack.Decoder(list[_RecordStart]).decode
 _decode_record = msgspec.msgpack.Decoder(Record).decode
 _decode_waiting = msgspec.msgpack.Decoder(list[Record | _LeftInFile]).decode
 _split_records = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
@@ -60,9 +68,9 @@ def _partitioned(readers: Sequence[JournalReader], count: int) -> Iterator[Itera
     partitions: list[list[tuple[bytes, int]]] = [[] for _ in range(count)]
     partition_of: dict[str, int] = defaultdict(cycle(range(count)).__next__)
     for records in _joined_frames(readers):
-        shares: list[list[Record | _LeftInFile]] = [[] for _ in partitions]
-        for record in records:
-            shares[partition_of[record.episode]].append(record)
+        shares: list[list[_Waiting]] = [[] for _ in partitions]
+        for start, record in records:
+            shares[partition_of[start.episode]].append(record)
         for partition, packed in zip(partitions, map(encode, shares), strict=True):
             partition.append((pa.compress(packed, "zstd", asbytes=True), len(packed)))
     while partitions:
@@ -73,25 +81,27 @@ def _partitioned(readers: Sequence[JournalReader], count: int) -> Iterator[Itera
         yield ([each.read() if isinstance(each, _LeftInFile) else each for each in records] for records in waiting)
 
 
-def _joined_frames(readers: Sequence[JournalReader]) -> Iterator[list[Record | _LeftInFile]]:
-    """Join frames into longer lists, since a frame can be as small as one record."""
+def _joined_frames(readers: Sequence[JournalReader]) -> Iterator[Iterable[tuple[_RecordStart, _Waiting]]]:
+    """Join frames into longer runs of records, since a frame can be as small as one record."""
     for reader in readers:
-        records: list[Record | _LeftInFile] = []
-        start = 0
+        starts: list[_RecordStart] = []
+        records: list[_Waiting] = []
+        position = 0
         for payload in reader.payloads():
-            frame = decode(payload)
+            starts += _decode_starts(payload)
+            frame = _split_records(payload)
             # An ordinary frame is not worth a look at each record.
             has_large = len(payload) >= max(_LARGE_BYTES, len(frame) * _LARGE_BYTES // 16)
-            records += _without_large(frame, payload, reader) if has_large else frame
-            if reader.position - start >= _PART_BYTES:
-                yield records
-                records, start = [], reader.position
-        yield records
+            records += _without_large(frame, reader) if has_large else frame
+            if reader.position - position >= _PART_BYTES:
+                yield zip(starts, records, strict=True)
+                starts, records, position = [], [], reader.position
+        yield zip(starts, records, strict=True)
 
 
-def _without_large(frame: list[Record], payload: bytes, reader: JournalReader) -> Iterator[Record | _LeftInFile]:
-    sizes = list(map(len, _split_records(payload)))
-    start = reader.position - sum(sizes)
-    for record, size in zip(frame, sizes, strict=True):
-        yield _LeftInFile(record.episode, reader.file.fileno(), start, size) if size >= _LARGE_BYTES else record
-        start += size
+def _without_large(frame: list[msgspec.Raw], reader: JournalReader) -> Iterator[_Waiting]:
+    start = reader.position - sum(map(len, frame))
+    for record in frame:
+        # A copy, because a view would keep the whole frame in memory.
+        yield _LeftInFile(reader.file.fileno(), start, len(record)) if len(record) >= _LARGE_BYTES else record.copy()
+        start += len(record)

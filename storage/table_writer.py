@@ -37,6 +37,7 @@ def facts_of(path: Path, table: str) -> FileFacts:
     if table == "calls":
         cost, reserved = parquet.columns(path, ["cost_usd", "reserved_usd"]).columns
         facts.is_partial = any(ids.null_count < len(ids) for ids in parquet.column_by_group(path, "prompt_pieces"))
+        facts.decoded_size = parquet.decoded_size(path)
         facts.cost_usd = pc.sum(cost).as_py() or 0.0
         facts.held_usd = pc.sum(reserved.filter(cost.is_null())).as_py() or 0.0
     elif table == "steps" and (path.parents[1] / pieces.TABLE).is_dir():

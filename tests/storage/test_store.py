@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from episweep.storage import regroup, store
+from episweep.storage import compact, regroup, store
 from episweep.storage.compact import compact_if_needed
 from episweep.storage.files import StoreError
 from episweep.storage.journal import Journal, JournalReader
@@ -88,6 +88,30 @@ def test_a_long_journal_is_read_once_and_gives_each_episode_whole(tmp_path, monk
     sizes = [[len(records) for records in part.values()] for part in [first, *parts]]
     assert max(map(len, sizes)) < most
     assert sorted(size for part in sizes for size in part) == [5] * 50 + [151]
+
+
+def test_files_of_calls_are_not_merged_if_their_prompts_are_large_once_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr(compact, "_MERGE_AT", 2)
+    monkeypatch.setattr(compact, "_LARGE_CALLS_BYTES", 50_000)
+    run = opened(tmp_path)
+    for seed in range(2):
+        records = [record for turn in range(20) for record in call(seed, turn)]
+        records[0].fresh = [("tool", None, json.dumps({"role": "tool", "content": "word " * 4000}))]
+        for asked in records[::3]:
+            asked.rich = True
+        run.append([began(seed), *records, ended(seed)])
+        run.compact_all()
+    run.close()
+    assert [path.stat().st_size < 20_000 for path in tmp_path.glob("calls/*")] == [True, True]
+    assert len(list(tmp_path.glob("episodes/*"))) == 1
+    assert plain(tmp_path, "calls", "count(*), min(strlen(messages_json)) > 20000") == [(40, True)]
+
+
+def test_a_tasks_own_column_may_have_the_name_of_the_prompts(tmp_path):
+    run = opened(tmp_path)
+    run.append([began(0), ended(0, tables={"notes": [{"messages_json": 7}]})])
+    run.close()
+    assert plain(tmp_path, "notes", "messages_json") == [(7,)]
 
 
 def test_large_records_that_wait_in_their_file_keep_their_places(tmp_path, monkeypatch):
