@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from episweep.storage import allocator
 from episweep.storage.plan import read_plan
 
 _DONE = b"."
@@ -62,6 +63,7 @@ def _exit_with_parent(parent: int) -> None:
 
 def _serve(folder: Path, parent: int) -> None:
     threading.Thread(target=_exit_with_parent, args=[parent], daemon=True).start()
+    allocator.keep_freed_memory()
     from episweep.storage import regroup
     from episweep.storage.compact import compact_if_needed
 

@@ -12,6 +12,7 @@ import click
 
 from episweep import catalog, terminal
 from episweep.errors import ConfigError, Stopped
+from episweep.storage.allocator import share_heap_with_arrow
 from episweep.terminal import say
 from episweep.version import __version__
 
@@ -94,6 +95,7 @@ def program() -> None:
         # The order of a set follows the hash seed, and must be the same in a replay. It is only read at start.
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONHASHSEED": "0"})
     terminal.is_command = True
+    share_heap_with_arrow()
     # A stream that the shell has closed is None, and its number would go to the first file that the run opens.
     sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
+from episweep.storage.allocator import keep_freed_memory
 from episweep.storage.files import raise_file_limit
 from episweep.storage.records import Ended
 from episweep.worker import state, timers
@@ -109,5 +110,6 @@ def _unless_orphaned(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -
 def tune_process() -> int:
     """Fit the process to thousands of open calls. Gives how many it can hold."""
     gc.set_threshold(max(100_000, gc.get_threshold()[0]), 10, 20)
+    keep_freed_memory()
     soft = raise_file_limit()
     return max(soft - 256, soft // 3)
