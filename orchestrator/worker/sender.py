@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache, partial
 from time import perf_counter
@@ -28,10 +29,11 @@ class Sender:
 
     def __init__(self, resources: WorkerResources, post: Callable[[Report], None], sockets: int) -> None:
         self._resources, self._post = resources, post
-        self._sockets = asyncio.Semaphore(sockets)
+        self._sockets = sockets
         self._loop = asyncio.get_running_loop()
         self._requests: dict[int, Request] = {}
         self._sending: dict[int, asyncio.Task[None]] = {}
+        self._waiting: deque[int] = deque()  # granted, but without a socket
         self._rows: dict[int, Callable[[], None]] = {}
         self._serials = itertools.count()
 
@@ -74,15 +76,29 @@ class Sender:
         probes, limits = dict(orders.probes), {}
         for serial, replica, seconds in orders.replicas:
             requests[serial].route, limits[serial] = replica, seconds
-        # In a task of its own: a call that the episode gives up on has been paid for, and must be recorded.
         for serial in orders.grants:
-            probe = (probes[serial], limits.get(serial)) if serial in probes else None
-            self._sending[serial] = asyncio.Task(self._send(serial, requests[serial], probe), loop=self._loop)
+            if serial in probes:
+                self._start(serial, (probes[serial], limits.get(serial)))
+            elif len(self._sending) < self._sockets:
+                self._start(serial)
+            else:
+                self._waiting.append(serial)
+
+    def _start(self, serial: int, probe: tuple[str, float | None] | None = None) -> None:
+        """In a task of its own: a call that the episode gives up on has been paid for, and must be recorded."""
+        sending = self._send(serial, self._requests[serial], probe)
+        self._sending[serial] = asyncio.Task(sending, loop=self._loop, name="send")
+
+    def _start_waiting(self) -> None:
+        while self._waiting and len(self._sending) < self._sockets:
+            if (serial := self._waiting.popleft()) in self._requests:
+                self._start(serial)
 
     def drop(self, serial: int) -> None:
         self._requests.pop(serial).future.cancel()
         if sending := self._sending.pop(serial, None):
             sending.cancel()
+            self._start_waiting()
 
     async def _send(self, serial: int, request: Request, probe: tuple[str, float | None] | None) -> None:
         began = perf_counter()
@@ -100,6 +116,8 @@ class Sender:
             answer.went_silent = answer.cause == "timeout" or (latency > _LONG_SILENCE and not answer.input_tokens)
         del self._sending[serial]
         self._post(Done(serial, answer, latency))
+        if self._waiting:
+            self._start_waiting()
 
     async def _probe(self, request: Request, sampling: str, seconds: float | None) -> Answer:
         transport = self._resources.transports[request.route]
@@ -117,11 +135,11 @@ class Sender:
             if failed.cause == SIGNATURE:
                 request.messages = without_signed(request.messages)
         if transport := resources.transports.get(request.route):
-            async with self._sockets:
-                return await transport.send(request.messages, request.sampling, channel.thread, request.stream)
+            return await transport.send(request.messages, request.sampling, channel.thread, request.stream)
         seed = f"{channel.episode.id}/{request.key}"
         return scripted.answer(channel.episode.cell.task, channel.id, request.messages, request.sampling, seed)
 
     def close(self) -> None:
+        self._waiting.clear()
         for sending in self._sending.values():
             sending.cancel()
