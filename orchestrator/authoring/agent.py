@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, overload
 
-from episweep.authoring.reply import Message, Reply
+from episweep.authoring.reply import GrowingPrompt, Message, Reply
 from episweep.authoring.schemas import Misfit, Schema, answer_schema
 from episweep.authoring.toolbox import RunTool, Toolbox, sendable, well_formed
 from episweep.errors import TooManyTurns, Unscorable
@@ -44,11 +44,21 @@ class Agent:
             raise ValueError("max_tool_turns and max_tool_result must be whole numbers above 0.")
         self.name = name
         self.model = channel.model
-        self.history: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._history: list[Message] = [{"role": "system", "content": system}] if system else []
         self._channel, self._defaults = channel, defaults
         self._run_tool, self._max_tool_turns, self._max_tool_result = run_tool, max_tool_turns, max_tool_result
         self._sampling, self._toolbox = self._with_schemas(sampling)
-        self._has_called_tools = False
+        self._has_called_tools = self._task_has_history = False
+
+    @property
+    def history(self) -> list[Message]:
+        """The messages so far, which the task may change."""
+        self._task_has_history = True
+        return self._history
+
+    @history.setter
+    def history(self, messages: list[Message]) -> None:
+        self._history, self._task_has_history = messages, True
 
     @overload
     async def reply(self, text: str, schema: None = None) -> str: ...
@@ -87,22 +97,24 @@ class Agent:
         return {**sampling, "tools": toolbox.schemas}, toolbox
 
     def _prompt(self, question: Message) -> list[Message]:
-        prompt = [*self.history, question]
+        prompt = [*self._history, question]
         return _without_open_tool_calls(prompt) if self._has_called_tools else prompt
 
     async def _ask(self, text: str, sampling: Mapping[str, Any]) -> Reply:
         question = {"role": "user", "content": text}
         answer = await self._channel.call(self._prompt(question), sampling, self._defaults)
         self._has_called_tools |= bool(answer.tool_calls)
-        self.history += question, answer.message
+        self._history += question, answer.message
         return answer
 
     async def _use_tools(self, text: str, toolbox: Toolbox) -> Reply:
         """The tool loop. A turn is one reply with the results of its calls, and joins the history as a whole."""
         turn: list[Message] = [{"role": "user", "content": text}]
-        prompt, turns = self._prompt(turn[0]), 0
+        prompt, turns = GrowingPrompt(self._prompt(turn[0])), 0
         while True:
-            answer = await self._channel.call(prompt, self._sampling, self._defaults)
+            # Once the task has had the history, a tool may change a message in it.
+            messages = list(prompt) if self._task_has_history else prompt
+            answer = await self._channel.call(messages, self._sampling, self._defaults)
             calls, message, start = well_formed(answer.tool_calls, len(prompt)), answer.message, len(turn)
             turn.append(message | {"tool_calls": list(map(sendable, calls))} if calls else message)
             self._has_called_tools |= bool(calls)
@@ -111,7 +123,7 @@ class Agent:
                 if not (calls and await toolbox.answer(calls, turn)):
                     return answer
             finally:  # Tools that ran have changed the world, so the history shows them even if a later one raised.
-                self.history += turn
+                self._history += turn
             prompt += turn[start:]
             turn, turns = [], turns + 1
 

@@ -10,6 +10,10 @@ Message = Mapping[str, Any]
 SIGNED = "signed_reasoning"
 
 
+class GrowingPrompt(list[Message]):
+    """This is a prompt that only gains messages at its end. Nobody changes them, so each is looked at once."""
+
+
 @dataclass(frozen=True, slots=True)
 class Usage:
     """This counts a call's tokens as the provider reported them.

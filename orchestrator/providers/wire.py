@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
-from episweep.authoring.reply import Message
+from episweep.authoring.reply import SIGNED, Message
 
 T = TypeVar("T")
 # Recorded, raised in the task and never retried.
@@ -29,11 +29,12 @@ UNSERVED = frozenset({"expired", "cancelled"})
 class EncodedMessage(dict[str, Any]):
     """This is a message that keeps its JSON, because a long history sends it again and again. Never change one."""
 
-    __slots__ = ("json", "translation", "translator")
+    __slots__ = ("json", "raw", "translation", "translator")
 
     def __init__(self, message: Message, json: bytes) -> None:
         super().__init__(message)
         self.json = json
+        self.raw = None if SIGNED in message else Raw(json)  # for a format that takes the message as it is
         self.translator: Callable[[Message], Any] | None = None
         self.translation: Any = None
 

@@ -149,10 +149,10 @@ class AgentChannel:
             raise TypeError("Give a list of messages, such as [{'role': 'user', 'content': 'Hello'}].")
         if sampling is not self._given:
             self._set_sampling(sampling, defaults)
-        prompt = (prompts := episode.prompts).places(messages, self.speaker)
-        if (size := sum(map(prompts.sizes.__getitem__, prompt), len(self._prefix))) > _MAX_REQUEST_BYTES:
+        prompt, size, digests = episode.prompts.prompt(messages, self.speaker)
+        if (size := size + len(self._prefix)) > _MAX_REQUEST_BYTES:
             raise ValueError(f"The request has {size >> 20} MB, and the limit is 64 MB. Send less.")
-        key = episode.key(self._prefix + b"".join(map(prompts.digests.__getitem__, prompt)))
+        key = episode.key(self._prefix + digests)
         request = Request(self, key, self._sent, future)
         if not (replay := episode.replay):
             self._ask(request, prompt, size, self._json, self._defaults)

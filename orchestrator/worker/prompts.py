@@ -1,6 +1,8 @@
 """The distinct messages of an episode. Each is checked, hashed and journalled once, however often it is sent."""
 
 import re
+from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 from hashlib import sha256
 from operator import is_
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from episweep.authoring.reply import SIGNED, Message
+from episweep.authoring.reply import SIGNED, GrowingPrompt, Message
 from episweep.providers.untrusted import mend
 from episweep.providers.wire import EncodedMessage
 from episweep.storage.records import Text
@@ -47,12 +49,24 @@ class Attachments(NamedTuple):
 _PLAIN, _RICH = Attachments(), Attachments(is_rich=True)
 
 
-class _SentPrompt(NamedTuple):
-    """The task's own message objects, what they held when they were sent, and their places."""
+class Prompt(NamedTuple):
+    """The `places` of a request's messages, their `size` in all, and their `digests` in a row."""
 
+    places: list[int]
+    size: int
+    digests: bytes
+
+
+_NO_PROMPT = Prompt([], 0, b"")
+
+
+class _SentPrompt(NamedTuple):
+    """A speaker's last prompt, with the task's own list and message objects, and what those held when it was sent."""
+
+    source: Sequence[Message]
     given: list[Message]
     copies: list[Message]
-    places: list[int]
+    prompt: Prompt
 
 
 class Prompts:
@@ -64,57 +78,66 @@ class Prompts:
     __slots__ = (
         "_attached",
         "_blank",
+        "_digests",
         "_journalled",
         "_last",
         "_places",
+        "_plain",
         "_rich",
-        "digests",
+        "_sizes",
         "messages",
-        "sizes",
         "thoughts",
     )
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
-        self.digests: list[bytes] = []
-        self.sizes: list[int] = []
         self.thoughts: dict[str, Thought] = {}  # by the reference that the task sees
-        self._places: dict[Any, int] = {}
+        self._digests: list[bytes] = []
+        self._sizes = array("q")
+        self._plain: dict[str, dict[Any, int]] = defaultdict(dict)  # places by role and content
+        self._places: dict[Any, int] = {}  # those of all other messages
         self._rich: set[int] = set()
         self._attached: dict[int, Attachments] = {}
         self._blank: set[int] = set()
         self._journalled = 0
         self._last: dict[tuple[str, str], _SentPrompt] = {}  # by speaker, once any message is rich
 
-    def places(self, messages: Sequence[Message], speaker: tuple[str, str]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], speaker: tuple[str, str]) -> Prompt:
         """`speaker` is the name and the model of the agent that sends the messages."""
         if not self._rich:
-            return self._look_up(messages, speaker)
+            return self._extended(_NO_PROMPT, self._look_up(messages, speaker))
+        source, given, copies, last = self._last.get(speaker) or _SentPrompt((), [], [], _NO_PROMPT)
+        count = len(given)
+        has_only_grown = messages is source and type(source) is GrowingPrompt
+        now = messages if type(messages) is GrowingPrompt else list(messages)
         # Comparing is far quicker than encoding. The objects must be the same, as `==` ignores the order of keys.
-        given, last = list(messages), self._last.get(speaker) or _SentPrompt([], [], [])
-        count = len(last.given)
-        if all(map(is_, given, last.given)) and given[:count] == last.copies:
-            new = self._look_up(given[count:], speaker)
-            prompt, copies = last.places + new, last.copies + list(map(self._as_given, given[count:], new))
+        if has_only_grown or (all(map(is_, now, given)) and now[:count] == copies):
+            places = self._look_up(new := now[count:], speaker)
         else:
-            kept = {id(message): place for message, copy, place in zip(*last, strict=True) if message == copy}
-            prompt = [kept[key] if (key := id(each)) in kept else self._look_up([each], speaker)[0] for each in given]
-            copies = list(map(self._as_given, given, prompt))
-        self._last[speaker] = _SentPrompt(given, copies, prompt)
+            kept = {id(each): at for each, copy, at in zip(given, copies, last.places, strict=True) if each == copy}
+            places = [kept[key] if (key := id(each)) in kept else self._look_up([each], speaker)[0] for each in now]
+            new, given, copies, last = now, [], [], _NO_PROMPT
+        given += new
+        copies += map(self._as_given, new, places)
+        self._last[speaker] = _SentPrompt(messages, given, copies, prompt := self._extended(last, places))
         return prompt
+
+    def _extended(self, prompt: Prompt, places: list[int]) -> Prompt:
+        size = sum(map(self._sizes.__getitem__, places), prompt.size)
+        return Prompt(prompt.places + places, size, prompt.digests + b"".join(map(self._digests.__getitem__, places)))
 
     def _as_given(self, message: Message, place: int) -> Message:
         copy = self.messages[place]
         return {**copy, SIGNED: message[SIGNED]} if SIGNED in message else copy
 
     def _look_up(self, messages: Sequence[Message], speaker: tuple[str, str]) -> list[int]:
-        known, prompt = self._places, []
+        plain, prompt = self._plain, []
         for message in messages:
             try:
                 if len(message) == 2:
-                    place = known.get((message["role"], message["content"]))
+                    place = plain[message["role"]].get(message["content"])
                 elif len(message) == 3:
-                    place = known.get((message["role"], message["content"], message[SIGNED], speaker))
+                    place = self._places.get((message["role"], message["content"], message[SIGNED], speaker))
                 else:
                     place = None
             except (KeyError, TypeError):
@@ -147,10 +170,10 @@ class Prompts:
         except UnicodeEncodeError:
             encoded = _encode(copy := mend(copy))
         digest = sha256(encoded).digest()
-        key = (role, content) if is_plain and not thought else (digest, thought)
-        if key in self._places:
-            return self._places[key]
-        place = self._places[key] = len(self.messages)
+        known, key = (self._plain[role], content) if is_plain and not thought else (self._places, (digest, thought))
+        if key in known:
+            return known[key]
+        place = known[key] = len(self.messages)
         size = len(encoded)
         if not is_plain:
             is_flat = {*map(type, copy), *map(type, copy.values())} == {str}  # as a tool's result is
@@ -169,8 +192,8 @@ class Prompts:
         if not is_plain and len(encoded) <= _LARGEST_KEPT_JSON:
             copy = EncodedMessage(copy, _encode(copy) if thought else encoded)
         self.messages.append(copy)
-        self.digests.append(digest[:12])
-        self.sizes.append(size)
+        self._digests.append(digest[:12])
+        self._sizes.append(size)
         return place
 
     def without_blanks(self, prompt: list[int]) -> list[int]:

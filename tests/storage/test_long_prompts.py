@@ -78,7 +78,7 @@ def play(run, seed, history, window):
     run.append([Began(id, "c", None, seed, "w", 1.0, Tally(), False)])
     for turn, newest in enumerate(history):
         sent = history[: turn + 1][-window:]
-        places = prompts.places(sent, SPEAKER)
+        places = prompts.prompt(sent, SPEAKER).places
         rich = prompts.attachments(places).is_rich
         asked = Asked(id, turn, "a", "a", "m", f"k{turn}", prompts.take_fresh(), places, "{}", 1, None, rich)
         step = Stepped(id, f"s{turn}", "look", compact_json(newest))
@@ -132,11 +132,11 @@ def test_any_history_reads_back_whole_from_the_journal_and_from_merged_files(his
 def test_a_message_that_the_task_changes_in_place_is_sent_as_it_is_now():
     prompts, parts = Prompts(), [{"type": "text", "text": "before"}]
     history = [{"role": "user", "content": parts}]
-    first = prompts.places(history, SPEAKER)
-    assert prompts.places(history, SPEAKER) == prompts.places(history * 2, SPEAKER)[1:] == first
-    assert prompts.places(history, SPEAKER) == first
+    first = prompts.prompt(history, SPEAKER).places
+    assert prompts.prompt(history, SPEAKER).places == prompts.prompt(history * 2, SPEAKER).places[1:] == first
+    assert prompts.prompt(history, SPEAKER).places == first
     parts[0]["text"] = "after"
-    places = first + prompts.places(history, SPEAKER)
+    places = first + prompts.prompt(history, SPEAKER).places
     assert [prompts.messages[place]["content"][0]["text"] for place in places] == ["before", "after"]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, cast
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Struct
 from yarl import URL
 
 from episweep.authoring.reply import SIGNED, Message
@@ -121,11 +121,9 @@ class ChatCodec(Codec):
         if self._renamed:
             sampling = {self._renamed.get(name, name): value for name, value in sampling.items()}
         sent = [
-            translated(each, self._unpacked)
-            if SIGNED in each
-            else Raw(each.json)
+            (each.raw or translated(each, self._unpacked))
             if type(each) is EncodedMessage
-            else each
+            else (self._unpacked(each) if SIGNED in each else each)
             for each in messages
         ]
         return {"model": self._model, "messages": sent, **sampling}

@@ -171,6 +171,27 @@ def test_parameters_may_be_a_pydantic_model_or_a_struct(lab, library):
         lab.run(own, "model=scripted/echo", "task.turn=1")
 
 
+@pytest.mark.parametrize("edits_in", [4, 99])
+def test_a_tool_that_edits_an_earlier_message_changes_the_loops_next_requests(lab, edits_in):
+    code = f"""
+    @task
+    async def forgetful(params, episode):
+        async def read(page: int) -> str:
+            if page == {edits_in}:
+                agent.history[2]["content"] = "Forgotten."
+            return f"Page {{page}}"
+
+        agent = episode.agent("reader", tools=[read])
+        await agent.reply("Go.")
+    """
+    with Server() as server:
+        server.queue(*(ToolCalls(("read", {"page": page})) for page in range(6)))
+        assert lab.run(lab.task(code), "model=openai/m", *server.overrides()).scored == 1
+    results = [[each["content"] for each in request.body["messages"][2::2]] for request in server.requests()]
+    pages = [f"Page {page}" for page in range(6)]
+    assert results == [["Forgotten.", *pages[1:turn]] if turn > edits_in else pages[:turn] for turn in range(7)]
+
+
 @pytest.mark.sandbox
 def test_a_sandboxes_run_is_a_tool(lab):
     code = """

@@ -62,9 +62,9 @@ def test_a_history_that_is_changed_in_any_way_is_sent_as_it_stands(model, change
     seasoned, history = new_prompts(codec), [{"role": "user", "content": "Go."}]
 
     def sent(prompts, messages, wrap):
-        places = prompts.places(messages, SPEAKER)
+        places, size, digests = prompts.prompt(messages, SPEAKER)
         body = codec.request([wrap(prompts.messages[place]) for place in places], {})
-        return encode(body), [prompts.digests[place] for place in places], prompts.attachments(places)
+        return encode(body), size, digests, prompts.attachments(places)
 
     for number, how in enumerate(changes):
         change(history, how, number)
