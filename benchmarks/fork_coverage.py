@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.planted import SCENARIOS, simulate
+from support.planted import BEYOND_REACH, SCENARIOS, simulate
 
 PARENTS = (1, 2, 3, 5, 20)
 
@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--runs", type=int, default=2000)
     runs = parser.parse_args().runs
     print(f"{'parents':32}" + "".join(f"{parents:>16}" for parents in PARENTS))
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in (SCENARIOS | BEYOND_REACH).items():
         found = [simulate(scenario, parents, runs) for parents in PARENTS]
         print(f"{name:32}" + "".join(f"{each.covered:>10.1%}{each.width:>6.1f}" for each in found), flush=True)
 

@@ -17,6 +17,7 @@ from episweep.reports.values import columns, plural
 from episweep.stats import Estimate
 
 _MEANING = "Call N gives the expected outcome when the calls before N are kept and N is drawn again."
+_OUTCOME = "the parent's own outcome"
 
 
 class _Largest(NamedTuple):
@@ -42,6 +43,7 @@ def sections(run: ForkRun, charted: Sequence[ForkedMetric], listed: Sequence[For
         *("fork_curve", "Expected outcome, call by call", "line", points, "at_call", "mean"),
         series="arm",
         panel="metric",
+        joined=[_OUTCOME],
         x_label="first call that is drawn again",
         caption=f"{_MEANING} The bands are 95% intervals. The option score=METRIC picks another metric.",
     )
@@ -99,7 +101,7 @@ def _points(run: ForkRun, metric: ForkedMetric, rows: Sequence[Row]) -> Iterator
             yield place | {"arm": arm} | {f"mean{end}": row[arm + end] for end in ("", "_low", "_high")}
         if not metric.estimator.by_parent:
             for outcome in metric.outcomes.values():
-                yield place | {"arm": "the parent's own outcome"} | Estimate(outcome).columns("mean")
+                yield place | {"arm": _OUTCOME} | Estimate(outcome).columns("mean")
 
 
 def _largest(moves: Mapping[int, Estimate]) -> _Largest | None:
@@ -125,7 +127,10 @@ def _verdict(run: ForkRun, metric: ForkedMetric, largest: _Largest) -> str:
         where = f"over calls {largest.call} to {min(later) - 1}"
     looks = plural(largest.looks, "call")
     if largest.is_clear:
-        return f"`{name}` moved most {where}, by {size}. That is beyond the noise of {looks}."
+        return (
+            f"`{name}` moved most {where}: keeping what the parent got there, rather than drawing it again, "
+            f"changes the expected outcome by {size}. That is beyond the noise of {looks}."
+        )
     more = "parents" if metric.estimator.by_parent else "samples"
     return (
         f"No call clearly moved `{name}`. The largest move, {size} {where}, could be noise among {looks}. "

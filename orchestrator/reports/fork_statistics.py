@@ -104,7 +104,8 @@ class ForkEstimator:
         # Rounding leaves equal differences a hair apart, which must not pass for a spread.
         constant = sqrt(squares / count) <= 1e-12 * max(abs(self.least), abs(self.most))
         sample = Moments(count, mean, constant, False, 0, count, squares, sum(r * r * r for r in residuals))
-        low, high = mean_interval(sample, skew_factor=2)
+        # A handful of parents shows even less of its skew than twenty forks do.
+        low, high = mean_interval(sample, skew_factor=3)
         if not self.is_rate:
             return Estimate(mean, low, high, n=count)
         # Often most parents are decided already, and a change turns a few around. The run may have none of those.

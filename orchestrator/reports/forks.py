@@ -55,10 +55,12 @@ def _question(run: ForkRun) -> str:
             f"The 95% intervals are over the forks of one parent, {parent.id}. "
             f"They tell {asked} in that episode, and nothing about other episodes."
         )
+    limit = "Except for a rate, they cannot allow for a kind of parent that the run lacks. "
     return caption + (
         f"The 95% intervals are over {len(run.calls):,} parents, each with the same weight"
         f"{' and compared with itself' if changed else ''}. They tell {asked} on average in episodes like these. "
-        "For one of them, add the option parent=ID."
+        f"{'' if all(metric.estimator.is_rate for metric in run.metrics) else limit}"
+        "For one parent, add the option parent=ID."
     )
 
 

@@ -51,8 +51,8 @@ def numeric_metrics(results: Results) -> list[EpisodeField]:
 
 def is_fork_run(results: Results) -> bool:
     """Whether `episweep fork` made the run. An earlier release let a task name a table of its own `forks`."""
-    columns = results.rows("SELECT column_name FROM information_schema.columns WHERE table_name = 'forks'")
-    return {"parent_run", "parent_id", "at_call", "arm"} <= {row["column_name"] for row in columns}
+    columns = results.db.sql("FROM forks LIMIT 0").columns if results.has_table("forks") else []
+    return {"parent_run", "parent_id", "at_call", "arm"} <= set(columns)
 
 
 def _leaves(path: tuple[str, ...], declared: Any) -> Iterator[EpisodeField]:

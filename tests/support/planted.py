@@ -72,6 +72,10 @@ SCENARIOS = {
     "skewed, effect differs by parent": (varied(0, 0.5, 0.5, 0.5, np.exp), exponential),
     "a price or nothing": (varied(1, 1, 0.7, 0.7, lambda x: 50 * expit(x)), deal_or_nothing),
 }
+# A score has no known ends, so nothing bounds the effect in a kind of parent that the run lacks.
+BEYOND_REACH = {
+    "a price, 1 parent in 10 turns": (lambda rng, parents: 50 * decided(0.1)(rng, parents), deal_or_nothing)
+}
 
 
 class Coverage(NamedTuple):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import episweep
-from episweep import Chart, Note, Results, Table
+from episweep import Chart, ConfigError, Note, Results, Table
 from episweep.tasks.negotiation.matchups import Matchup, Row, episode_key, load, run_column
 from episweep.tasks.negotiation.qualifier import verdicts
 from episweep.tasks.negotiation.report import charts, tables
@@ -17,6 +17,10 @@ def sections(results: Results) -> Iterator[Table | Chart | Note]:
     earlier = None
     if run := results.options.get("anchors"):
         with episweep.connect(run) as db:
+            if Results(db).has_table("forks"):
+                raise ConfigError(
+                    f"{run} holds forks, which are no independent games. Use their parent run as anchors."
+                )
             earlier = load(Results(db))
     found = tables.estimates(matchups)
 

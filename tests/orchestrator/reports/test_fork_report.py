@@ -138,7 +138,7 @@ def test_huge_scores_give_no_interval_and_no_error():
 def test_the_move_belongs_to_the_call_whose_reply_the_next_forks_keep():
     found, notes = report({("p", call, "control"): forks for call, forks in enumerate([LOST, LOST, WON, WON])})
     assert [row["move"] for row in found["fork_calls"].rows] == [0, 1, 0, None]
-    assert "`score` moved most at call 1, by 1.000" in notes and "own outcome is unknown" in notes
+    assert "`score` moved most at call 1:" in notes and "by 1.000 [" in notes and "own outcome is unknown" in notes
     assert isinstance(found["fork_curve"], Chart) and [row["mean"] for row in found["fork_curve"].rows] == [0, 0, 1, 1]
 
 

@@ -16,7 +16,7 @@ def test_one_parents_interval_covers_a_planted_effect(name):
 @pytest.mark.parametrize("name", ["rate, 1 parent in 10 turns", "normal, effect differs by parent"])
 def test_the_interval_of_twenty_parents_covers_a_planted_effect_and_is_not_needlessly_wide(name):
     found = simulate(SCENARIOS[name], parents=20, runs=300)
-    assert found.covered >= 0.93 and found.width < 1.6
+    assert found.covered >= 0.93 and found.width < 1.8
 
 
 @pytest.mark.slow
