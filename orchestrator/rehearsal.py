@@ -47,7 +47,7 @@ def thinks(project: Project, name: str, model_spec: ModelSpec) -> bool:
     """Whether the model is known to spend tokens on thought."""
     if model_spec.id.startswith(scripted.PREFIX):
         return False
-    return will_think(endpoint(model_spec.id, base_url=project.api(name).base_url).traits, model_spec.sampling)
+    return will_think(endpoint(model_spec.id, base_url=project.api(name).url).traits, model_spec.sampling)
 
 
 def latency_of(output_tokens: float) -> float:

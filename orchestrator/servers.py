@@ -34,10 +34,13 @@ def check(project: Project, folder: Path, cells: Sequence[Cell]) -> None:
         for share in divide(project.plan, cells, history, UNFINISHED):
             for model in share.cell.sampling:
                 shares[model].append(share)
-    for model, here in moved.items():
+    for model, addresses in moved.items():
+        here = ", ".join(filter(None, addresses))
         own = [(share, answered[model, share.cell.setup]) for share in shares[model]]
         # A cell that both servers have answered for was warned of when that began.
-        elsewhere = [(share, urls) for share, urls in own if urls and not any(_same(url, here) for url in urls)]
+        elsewhere = [
+            (share, urls) for share, urls in own if urls and not any(_is_among(url, addresses) for url in urls)
+        ]
         if not elsewhere:
             continue
         before = ", ".join(sorted({url or "its provider" for _, urls in elsewhere for url in urls}))
@@ -50,12 +53,12 @@ def check(project: Project, folder: Path, cells: Sequence[Cell]) -> None:
             project.warnings.add(f"{text}: they were finished at {before}. {_REMEDY}")
 
 
-def _moved(project: Project, cells: Sequence[Cell]) -> dict[str, str | None]:
-    """The address of each model that has had another in this run. Mostly there is none, and no table is read."""
+def _moved(project: Project, cells: Sequence[Cell]) -> dict[str, Sequence[str | None]]:
+    """The addresses of each model that has had another in this run. Mostly there is none, and no table is read."""
     known: dict[str, set[str | None]] = defaultdict(set)
     for rates in project.plan.prices:
         known[rates.model].add(rates.base_url)
-    found = {}
+    found: dict[str, Sequence[str | None]] = {}
     examples = {name: each for each in cells for name in each.sampling if name in known}
     for model, cell in examples.items():
         # A model that cannot be reached is refused later, and only if it has anything to play.
@@ -63,10 +66,15 @@ def _moved(project: Project, cells: Sequence[Cell]) -> dict[str, str | None]:
             route = Routes().of(project, [cell])[cell.id][model]
             # Without an address, a call went to the provider's own by way of LiteLLM.
             earlier = known[model] if route.api.base_url else known[model] - {None}
-            if not all(_same(url, route.base_url) for url in earlier):
-                found[model] = route.base_url
+            addresses = (route.endpoint and route.endpoint.replicas) or [route.base_url]
+            if not all(_is_among(url, addresses) for url in earlier):
+                found[model] = addresses
     return found
 
 
-def _same(first: str | None, second: str | None) -> bool:
-    return (first or "").rstrip("/").removesuffix("/v1") == (second or "").rstrip("/").removesuffix("/v1")
+def _is_among(url: str | None, addresses: Sequence[str | None]) -> bool:
+    return _bare(url) in map(_bare, addresses)
+
+
+def _bare(url: str | None) -> str:
+    return (url or "").rstrip("/").removesuffix("/v1")

@@ -10,22 +10,30 @@ from episweep.core.effects import Context
 from episweep.core.episodes import Episodes
 from episweep.core.health import ModelState
 from episweep.core.ledger import Ledger
+from episweep.core.replicas import Replica, ReplicaSet
 from episweep.core.routes import QuotaPool, Route
 from episweep.core.state import Call, CallState, Lane, WorkerState
 from episweep.storage.records import Sent
+from episweep.worker.protocol import replica_key
 
 _Queue = list[tuple[int, int, Call]]
 _MOST_WAITING = 256
 # A new worker can be slow to send. Grants would pile up there meanwhile, and then leave in one burst.
 _WARM_UP = 3.0
+# A probe of a dropped replica holds up the call that carries it, so it gets only this many seconds.
+_REPLICA_PROBE_SECONDS = 30.0
 
 
 class Admission:
-    """`queues` has the calls that wait for each quota, and `held` those that wait for a model that is not up."""
+    """`queues` has the calls that wait for each quota, and `held` those that wait for a model that is not up.
+
+    `parked` has those that wait for room on their agent's replica, or on any, so that a full one holds up no other.
+    """
 
     def __init__(self, context: Context, ledger: Ledger, episodes: Episodes) -> None:
         self.queues: dict[QuotaPool, _Queue] = {}
         self.held: defaultdict[Route, _Queue] = defaultdict(list)
+        self.parked: dict[Replica | ReplicaSet, _Queue] = {}
         self.backing_off: Counter[Route] = Counter()
         self.is_short_of_money = False
         self._context, self._ledger, self._episodes = context, ledger, episodes
@@ -74,7 +82,15 @@ class Admission:
                 pool, quota = route.pool, route.pool.quota
                 wanted = min(quota.calls_per_second(pool.typical), quota.max_in_flight or math.inf) / 2
                 room = min(room, max(2, int(min(wanted, _MOST_WAITING))) - len(self.queues.get(pool, ())))
+                if route.replicas and self.parked:
+                    room = min(room, self._room_on(route.replicas))
         return room - warming
+
+    def _room_on(self, replicas: ReplicaSet) -> int:
+        """A new episode goes to the replica with the shortest line, so that one decides."""
+        standing, parked = replicas.standing, self.parked
+        wanted = max(2, int(min(sum(each.window for each in standing) / 2, _MOST_WAITING)))
+        return wanted - len(parked.get(replicas, ())) - min(len(parked.get(each, ())) for each in standing)
 
     def admit(self, cutoff: float) -> float:
         """Grant every call that may go, and give when to try again. Episodes after `cutoff` get no money."""
@@ -82,6 +98,8 @@ class Admission:
         self.is_short_of_money = False
         if self._warming:
             self._queue_warm()
+        if self.parked:
+            self._queue_parked()
         for pool, queue in sorted(self.queues.items(), key=lambda item: item[1][0][0]):
             wait = min(wait, self._admit_from(pool, queue, cutoff))
             if not queue:
@@ -93,6 +111,31 @@ class Admission:
             for call in self._warming.pop(worker):
                 if call.state is CallState.QUEUED:
                     self.queue(call)
+
+    def _queue_parked(self) -> None:
+        for place, parked in list(self.parked.items()):
+            if isinstance(place, Replica):
+                room = place.room if place.dropped_at is None else math.inf
+            else:
+                room = place.room(self._context.now)
+            while parked and room > 0:
+                if (call := heapq.heappop(parked)[2]).state is CallState.QUEUED:
+                    self.queue(call)
+                    room -= 1
+            if not parked:
+                del self.parked[place]
+
+    def _place(self, call: Call, replicas: ReplicaSet) -> Replica | ReplicaSet | None:
+        """Choose the call's replica. If that has no room, gives what the call has to wait for."""
+        home = replicas.members[0]
+        if replicas.has_choice:
+            found = (call.episode.homes or {}).get((call.route, call.asked.agent))
+            if not found or found.dropped_at is not None:
+                call.replica = replicas.choose(self._context.now, call.avoided)
+                return None if call.replica else replicas
+            home = found
+        call.replica = home
+        return None if home.room > 0 else home
 
     def _admit_from(self, pool: QuotaPool, queue: _Queue, cutoff: float) -> float:
         ledger, quota, now = self._ledger, pool.quota, self._context.now
@@ -109,6 +152,9 @@ class Admission:
             if (warm_at := call.episode.worker.warm_at) and now < warm_at:
                 heapq.heappop(queue)
                 self._warming.setdefault(call.episode.worker, []).append(call)
+                continue
+            if route.replicas and not call.displaced and (full := self._place(call, route.replicas)):
+                heapq.heappush(self.parked.setdefault(full, []), heapq.heappop(queue))
                 continue
             charge = pool.typical = route.charge(call.asked)
             if excess := quota.too_large(charge):
@@ -134,12 +180,27 @@ class Admission:
         call.state, call.number, call.sent_at = CallState.IN_FLIGHT, call.route.health.send(), context.now
         if call.first_sent_at is None:
             call.first_sent_at = context.now
-        context.effects.records.append(
-            Sent(asked.episode, asked.serial, context.wall, call.route.base_url, call.max_cost_usd)
-        )
+        url = self._send_to(call, call.replica) if call.replica else call.route.base_url
+        context.effects.records.append(Sent(asked.episode, asked.serial, context.wall, url, call.max_cost_usd))
         orders = context.effects.orders[worker]
         orders.grants.append(asked.serial)
         if call.displaced:
             orders.probes.append((asked.serial, asked.sampling))
         elif asked.sampling != call.wanted:
             orders.samplings.append((asked.serial, asked.sampling))
+
+    def _send_to(self, call: Call, replica: Replica) -> str:
+        """Count the call there, keep its agent there, and tell the worker. Gives the address."""
+        route, episode = call.route, call.episode
+        call.ticket = replica.send(self._context.now)
+        if route.replicas and route.replicas.has_choice:
+            seconds = None
+            if not call.displaced:
+                homes = episode.homes = episode.homes or {}
+                replica.agents += homes.get((route, call.asked.agent)) is not replica
+                homes[route, call.asked.agent] = replica
+            elif route.health.state is not ModelState.DOWN:
+                seconds = _REPLICA_PROBE_SECONDS
+            order = call.asked.serial, replica_key(route.key, replica.url), seconds
+            self._context.effects.orders[episode.worker].replicas.append(order)
+        return replica.url

@@ -100,9 +100,7 @@ class Batches:
                 if self._is_due(queue) and (calls := self._next_round(queue, cutoff)):
                     queue.is_submitting, route, api = True, queue.route, queue.route.api
                     name = f"{self._context.rng.getrandbits(96):024x}"
-                    receipt = BatchReceipt(
-                        name, route.name, route.id, api.base_url, api.key_env, header_env=api.header_env
-                    )
+                    receipt = BatchReceipt(name, route.name, route.id, api.url, api.key_env, header_env=api.header_env)
                     self._run(ProviderBatch(queue, receipt, list(calls)))
 
     def _is_due(self, queue: BatchQueue) -> bool:
@@ -205,7 +203,7 @@ class Batches:
         """Book the whole batch in one step, and so in one frame of the journal, which counts whole or not at all."""
         context, batch, results = self._context, ended.batch, ended.results
         receipt, route = batch.receipt, batch.queue.route
-        base_url = route.base_url if receipt.base_url == route.api.base_url else receipt.base_url
+        base_url = route.base_url if receipt.base_url == route.api.url else receipt.base_url
         booked: list[tuple[Call, Answer]] = []
         for entry, call in zip(batch.entries, self._give_back(batch), strict=True):
             asked = entry.asked

@@ -100,6 +100,8 @@ class Calls:
         elif route.health.state is ModelState.STOPPED or self._workload.state is RunState.STOPPING:
             self._episodes.abort(episode)
         elif not route.is_batched:
+            if route.replicas and route.replicas.has_choice:
+                self.retries.lend_to_dropped(call, route.replicas)
             self.admission.queue(call)
         elif (waiting := self.batch_queues[route]).is_direct:
             call.max_cost_usd = route.max_cost(call.asked)
@@ -121,8 +123,10 @@ class Calls:
         route, quota, now, rest = call.route, call.route.pool.quota, self._context.now, 0.0
         route.health.in_flight -= 1
         call.is_cancelled |= answer.cause == "cancelled"  # This can overtake the report that says so.
+        if call.replica:
+            call.replica.ended(call.ticket, answer, 0.0 if call.displaced else latency, now)
         if answer.cause:
-            answer = self.retries.in_context(route, answer)
+            answer = self.retries.in_context(call, answer)
         if answer.limits:
             quota.advertise(astuple(answer.limits), now)
         if answer.cause == "rate_limit":

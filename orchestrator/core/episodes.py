@@ -231,6 +231,8 @@ class Episodes:
                 elif call.state is CallState.IN_FLIGHT:
                     call.route.pool.quota.settle(call.charge, None)
                     call.route.health.in_flight -= 1
+                    if call.replica:
+                        call.replica.ended(call.ticket, Answer("crash"), 0.0, self._context.now)
                     self.book(call, Answer("crash", why), None)
                 self.drop_call(call)
             self._context.effects.orders[episode.worker].aborts.append(episode.id)

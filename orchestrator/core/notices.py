@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from episweep.core.effects import Context, Notice
 from episweep.core.ledger import Ledger
+from episweep.core.replicas import Replica
 from episweep.core.routes import Route
 from episweep.core.state import Call, CellProgress, Workload
 from episweep.providers.charges import LIMITS
@@ -101,6 +102,13 @@ class Notices:
 
     def back(self, route: Route) -> None:
         self.once(f"{route.name} answers again.", ("back", route.key, route.health.down_since))
+
+    def dropped(self, route: Route, replica: Replica, answer: Answer) -> None:
+        text = f"The replica {replica.url} of {route.name} is dropped until it answers again. Its last error: "
+        self.warn(f"{text}{answer.error}", ("dropped", route.key, replica.url))
+
+    def taken_back(self, route: Route, replica: Replica) -> None:
+        self.once(f"The replica {replica.url} of {route.name} answers again.")
 
     def fitted(self, route: Route, fitted: Fitted) -> None:
         """Warn of what a request's sampling makes of the task's defaults and of the ledger."""

@@ -9,6 +9,7 @@ from episweep.core.effects import Context
 from episweep.core.episodes import Episodes
 from episweep.core.health import ModelState
 from episweep.core.notices import Notices, stop_reason
+from episweep.core.replicas import Replica, ReplicaSet
 from episweep.core.routes import Route
 from episweep.core.state import Call, CallState, Workload
 from episweep.providers.wire import TEMPORARY, Answer
@@ -31,7 +32,7 @@ class Retries:
     """While a model is down, its calls are held, and the oldest of them lends its place to a probe.
 
     A probe is a request of a few tokens. It costs next to nothing if it is lost, and it tells an outage from a prompt
-    that the server cannot take.
+    that the server cannot take. A dropped replica is probed in the same way, while the others serve the calls.
     """
 
     def __init__(
@@ -39,12 +40,38 @@ class Retries:
     ) -> None:
         self._context, self._workload, self._episodes = context, workload, episodes
         self._admission, self._notices = admission, notices
-        self._probes: dict[Route, Call] = {}
+        self._probes: dict[Route | Replica, Call] = {}
 
-    def in_context(self, route: Route, answer: Answer) -> Answer:
+    def in_context(self, call: Call, answer: Answer) -> Answer:
         """What an error means for this model. A proxy answers 404, or redirects, while its server restarts."""
-        has_replied = route.health.served_at > -math.inf
-        return replace(answer, cause="temporary") if answer.cause == "model" and has_replied else answer
+        route, replica = call.route, call.replica
+        if replica and route.replicas and (answer.cause in TEMPORARY or answer.cause == "model"):
+            self._blame(call, route.replicas, replica, answer)
+        may_pass = route.health.served_at > -math.inf or (replica and replica.dropped_at is not None)
+        return replace(answer, cause="temporary") if answer.cause == "model" and may_pass else answer
+
+    def _blame(self, call: Call, replicas: ReplicaSet, replica: Replica, answer: Answer) -> None:
+        """The agent leaves a replica that has failed it, and all agents leave one that is dropped."""
+        now = self._context.now
+        if call.episode.homes and not call.displaced:
+            call.episode.homes.pop((call.route, call.asked.agent), None)
+            call.avoided = replica
+        if replicas.should_drop(replica, None if call.displaced else call.episode.id, answer.cause, call.sent_at):
+            # One that fails again soon after a probe must not take agents at every turn.
+            replica.failed_probes = replica.failed_probes + 1 if now < replica.probe_at + _LONGEST_BACKOFF else 0
+            replica.dropped_at, replica.probe_at = now, now + self._backoff(replica.failed_probes + 2, None)
+            self._notices.dropped(call.route, replica, answer)
+
+    def lend_to_dropped(self, call: Call, replicas: ReplicaSet) -> None:
+        """If a dropped replica is due for a probe, let this call carry it."""
+        for replica in replicas.members:
+            is_due = replica.dropped_at is not None and self._context.now >= replica.probe_at
+            if is_due and not self._is_probing(replica) and call.route.health.state is not ModelState.DOWN:
+                self._lend(call, replica, replica)
+                return
+
+    def _is_probing(self, target: Route | Replica) -> bool:
+        return target in self._probes and self._probes[target].state is not CallState.DONE
 
     def rate_limited(self, call: Call, answer: Answer, rest: float) -> None:
         now, route = self._context.now, call.route
@@ -56,9 +83,12 @@ class Retries:
 
     def failed(self, call: Call, answer: Answer, batch: bool) -> None:
         now, route, health = self._context.now, call.route, call.route.health
+        health.says_loading |= answer.is_loading
+        if call.replica and call.replica.dropped_at is not None and self._excuses(call, answer):
+            self._admission.back_off(call, now)
+            return
         self._notices.retrying(route, answer)
         health.failing.add(call.episode.id)
-        health.says_loading |= answer.is_loading
         call.failures += 1
         call.silences += answer.went_silent
         call.last_failure = answer.cause or "", answer.error
@@ -70,6 +100,12 @@ class Retries:
             self._give_up(call)
         else:
             self._admission.back_off(call, now + self._backoff(call.failures, answer.retry_after))
+
+    def _excuses(self, call: Call, answer: Answer) -> bool:
+        """Whether a failure on a dropped replica is none of the call's. Its prompt may be what brings replicas down."""
+        call.excused += 1
+        replicas = len(call.route.replicas.members) if call.route.replicas else 0
+        return answer.cause == "unreachable" or call.excused <= replicas
 
     def _suggests_outage(self, call: Call) -> bool:
         health = call.route.health
@@ -114,7 +150,7 @@ class Retries:
                 for _ in range(int(min(len(held), health.window - health.in_flight))):
                     if call := self._admission.take_held(route):
                         self._admission.queue(call)
-            elif route not in self._probes or self._probes[route].state is CallState.DONE:
+            elif not self._is_probing(route):
                 if self._context.now < health.probe_at:
                     due = min(due, health.probe_at)
                 elif call := self._admission.take_held(route):
@@ -122,12 +158,21 @@ class Retries:
         return due
 
     def _probe_with(self, call: Call) -> None:
+        """Any replica may be the first to come back, so they take turns."""
+        route, replica = call.route, None
+        if route.replicas and route.health.failed_probes:
+            replica = min(route.replicas.members, key=lambda each: each.probed_at)
+        elif route.replicas:
+            replica = max(route.replicas.standing, key=lambda each: each.served_at)
+        self._lend(call, route, replica)
+        self._admission.queue(call)
+
+    def _lend(self, call: Call, target: Route | Replica, replica: Replica | None) -> None:
         fitted = call.route.fitter.fit(_PROBE_SAMPLING, ())
         what = {"sampling": fitted.sampling, "max_tokens": fitted.terms.max_tokens, "size": len(str(PROBE))}
         plain = {"rich": False, "images": 0, "has_documents": False, "defaults": (), "visible_limit": None}
-        call.displaced, self._probes[call.route] = replace(call.asked, fresh=[]), call
+        call.displaced, call.replica, self._probes[target] = replace(call.asked, fresh=[]), replica, call
         self._ask(call, replace(call.displaced, prompt=[], key="probe", is_probe=True, **what, **plain))
-        self._admission.queue(call)
 
     def _ask(self, call: Call, asked: Asked) -> None:
         call.asked, call.max_cost_usd = asked, call.route.max_cost(asked)
@@ -139,8 +184,13 @@ class Retries:
         assert call.displaced
         self._ask(call, call.displaced)
         call.displaced = None
-        del self._probes[route]
         self._admission.hold(call)
+        if replica := call.replica:
+            self._replica_probed(route, replica, answer)
+            if self._probes.get(replica) is call:
+                del self._probes[replica]
+                return
+        del self._probes[route]
         if answer.cause not in TEMPORARY:
             self._recover(route)
             return
@@ -152,10 +202,22 @@ class Retries:
             has_exhausted = any(self._is_exhausted(held) for *_, held in self._admission.held[route])
             hangs = answer.went_silent and health.failed_probes > _RETRIES_AFTER_SILENCE
             is_over = has_exhausted or hangs or health.failed_probes >= self._retries(route, answer.cause)
-        if is_over:
+        if is_over and health.failed_probes >= (len(route.replicas.members) if route.replicas else 0):
             self._episodes.stop_model(route, stop_reason(route, "outage", answer.error))
         elif health.is_worth_waiting_for:
             self._notices.down(route, answer)
+
+    def _replica_probed(self, route: Route, replica: Replica, answer: Answer) -> None:
+        replica.probed_at = self._context.now
+        if replica.dropped_at is None:
+            return
+        if answer.cause in TEMPORARY:
+            replica.failed_probes += 1
+            replica.probe_at = self._context.now + self._backoff(replica.failed_probes + 2, answer.retry_after)
+        else:
+            self._notices.taken_back(route, replica)
+            replica.dropped_at, replica.probe_at = None, self._context.now
+            replica.failing.clear()
 
     def _recover(self, route: Route) -> None:
         now, was_down = self._context.now, route.health.failed_probes > 0

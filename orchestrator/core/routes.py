@@ -1,12 +1,15 @@
 """The way to each model: its endpoint, price and quota, and what its calls have shown so far."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import msgspec
 
+from episweep.core.capacity import Capacity
 from episweep.core.health import Health
 from episweep.core.quota import Charge, Quota
+from episweep.core.replicas import Replica, ReplicaSet
 from episweep.providers import endpoints
 from episweep.providers.charges import Terms, terms_of
 from episweep.providers.fitting import Fitter
@@ -33,15 +36,20 @@ class QuotaPool:
     name: str
     quota: Quota
     typical: Charge = (1, 0, 0, 0)
+    replicas: dict[str, Replica] = field(default_factory=dict)  # by address
 
 
 class Route:
-    """One model as the sweep names it. A scripted one has no `endpoint`."""
+    """One model as the sweep names it. A scripted one has no `endpoint`.
+
+    It has `replicas` if it has several addresses, or if the capacity of its only one is to be found.
+    """
 
     def __init__(self, name: str, id: str, api: Api, endpoint: Endpoint | None, price: Price | None) -> None:
         self.name, self.id, self.api, self.endpoint, self.price = name, id, api, endpoint, price
         self.key = route_key(name, id)
         self.pool: QuotaPool
+        self.replicas: ReplicaSet | None = None
         self.health = Health()
         self.is_scripted = endpoint is None
         self.is_batched = api.batch and not self.is_scripted
@@ -58,6 +66,23 @@ class Route:
     def stated(self) -> tuple[float | None, ...]:
         api = self.api
         return (None,) * 4 if self.is_scripted else (api.rpm, api.tpm, api.input_tpm, api.output_tpm)
+
+    def join(self, pool: QuotaPool) -> None:
+        """Draw on this quota. Call it again if the quota's stated limits change; what was learned is kept."""
+        self.pool, self.replicas = pool, None
+        if not (endpoint := self.endpoint):
+            return
+        most = pool.quota.max_in_flight
+        seeks_capacity = endpoints.is_self_hosted(endpoint) and not (most or any(pool.quota.limits) or self.is_batched)
+        if not (endpoint.replicas or seeks_capacity):
+            return
+        urls = endpoint.replicas or (endpoint.base_url or "",)
+        self.replicas = ReplicaSet([pool.replicas.setdefault(url, Replica(url)) for url in urls])
+        for replica in self.replicas.members:
+            replica.most = math.ceil(most / len(urls)) if most else math.inf
+            replica.capacity = (replica.capacity or Capacity(self.api.timeout)) if seeks_capacity else None
+            if replica.capacity:
+                replica.capacity.timeout = self.api.timeout
 
     def output_limit(self) -> int:
         """The most tokens that a reply can have without `max_tokens`, or 0 if that is unknown."""

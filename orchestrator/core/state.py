@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from episweep.core.quota import Charge
+from episweep.core.replicas import Replica
 from episweep.core.routes import Route
 from episweep.providers.fitting import Adjustment
 from episweep.storage.batch_receipts import BatchEntry, BatchReceipt
@@ -200,6 +201,7 @@ class ActiveEpisode:
     step: str | None = None  # the step that it is in
     mute_model: str | None = None  # that of an agent whose replies were all empty and cut off
     texts: list[Text] | None = None  # its messages, kept only if a call may go into a batch
+    homes: dict[tuple[Route, str], Replica] | None = None  # the replica of each agent, which has its prefix cached
 
 
 @dataclass(eq=False, slots=True)
@@ -219,6 +221,7 @@ class Call:
     first_sent_at: float | None = None
     failures: int = 0
     silences: int = 0
+    excused: int = 0  # its failures on replicas that were dropped
     last_failure: tuple[str, str | None] = ("", None)  # its cause and its error
     adjustment: Adjustment | None = None  # of the task's defaults, after an error that blamed them
     is_unsigned: bool = False  # the provider refused its signed reasoning
@@ -226,6 +229,9 @@ class Call:
     fails_alone: bool = False  # it failed while its model answered a probe
     displaced: Asked | None = None  # its own request, while it carries a probe
     batch: "ProviderBatch | None" = None
+    replica: Replica | None = None  # of its latest attempt, or the one that its probe is for
+    ticket: tuple[int, int] = (0, 0)  # that replica's
+    avoided: Replica | None = None  # the replica on which it last failed
 
 
 @dataclass(eq=False)

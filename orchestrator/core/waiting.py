@@ -30,6 +30,11 @@ def run_waits_for(machine: Machine, now: float) -> str | None:
         causes.append("room in the budget")
     else:
         causes += [f"{pool.name}: {pool.quota.binding(pool.typical, now)}" for pool in admission.queues]
+    causes += [
+        f"{route.name}: room on its server, at {sum(each.in_flight for each in replicas.members):,} calls in flight"
+        for route in machine.workload.routes
+        if (replicas := route.replicas) and not admission.parked.keys().isdisjoint([replicas, *replicas.members])
+    ]
     causes += [f"{route.name}: retries" for route, count in admission.backing_off.items() if count]
     if running := machine.batches.running:
         calls = sum(len(batch.calls) for batch in running)
@@ -52,6 +57,8 @@ def oldest_episodes(machine: Machine, now: float, count: int = 3) -> list[dict[s
 def _describe(episode: ActiveEpisode, now: float) -> dict[str, object]:
     if call := next(iter(episode.calls.values()), None):
         what, since = _CALL_WAITS.get(call.state, "a reply of {}").format(call.route.name), call.asked_at
+        if call.state is CallState.QUEUED and call.route.replicas and not call.route.replicas.room(now):
+            what = f"room on the server of {call.route.name}"
     else:
         what, since = f"its step '{episode.step}'" if episode.step else "the task's own code", episode.idle_since
     return {"episode_id": episode.id, "waiting_for": what, "seconds": now - since}

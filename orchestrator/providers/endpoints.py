@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
@@ -77,6 +78,7 @@ _PROVIDERS = {
     "cohere_chat": _Provider((), (), others=("COHERE_",)),
     **{name: _hosted(name.upper()) for name in ("cerebras", "deepinfra", "deepseek", "groq", "mistral", "xai")},
 }
+_SELF_HOSTED = ("openai", "openai_like", "hosted_vllm", "lm_studio", "llamafile", "ollama", "ollama_chat")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,79}")
 
 _REFUSED = {
@@ -164,6 +166,7 @@ def endpoint(
     cache: bool = True,
     stream: bool = False,
     header_env: Mapping[str, str] = {},
+    replicas: Sequence[str] = (),
 ) -> Endpoint:
     """Resolve a model against this process's environment. `missing_key` says whether it lacks a key."""
     prefix, name = _split(model, base_url)
@@ -190,7 +193,8 @@ def endpoint(
     traits = traits_of(model, prefix, bare, own_url=url != provider.url)
     name = bare if route == "native" else name
     where = (model, route, url, key, timeout, cache, environment, prefix, name, bool(base_url))
-    return Endpoint(*where, traits, stream, headers, _ca_bundle())
+    urls = tuple(_checked_url(each.strip(), "api.base_url") for each in replicas)
+    return Endpoint(*where, traits, stream, headers, _ca_bundle(), urls if len(urls) > 1 else ())
 
 
 def _ca_bundle() -> str | None:
@@ -281,6 +285,18 @@ def check_batch_sampling(endpoint: Endpoint, sampling: Mapping[str, Any]) -> Non
 
 def host(endpoint: Endpoint) -> str:
     return urlsplit(endpoint.base_url or "").hostname or ""
+
+
+def is_self_hosted(endpoint: Endpoint) -> bool:
+    """Whether the model seems to run on the user's own machines, where too many calls wait and are not refused."""
+    if endpoint.traits.family or endpoint.provider not in _SELF_HOSTED:  # a gateway may stand before a provider
+        return False
+    if endpoint.provider == "hosted_vllm" or urlsplit(endpoint.base_url or "").scheme == "http":
+        return True
+    try:
+        return not ip_address(host(endpoint)).is_global
+    except ValueError:
+        return host(endpoint) == "localhost"
 
 
 def counts_max_tokens(endpoint: Endpoint) -> bool:

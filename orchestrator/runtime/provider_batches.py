@@ -82,7 +82,7 @@ class BatchRunner:
             batch.queue.route.endpoint,
             asyncio.current_task(),
         )
-        if not endpoint or (receipt.base_url, receipt.key_env) != (route.api.base_url, route.api.key_env):
+        if not endpoint or (receipt.base_url, receipt.key_env) != (route.api.url, route.api.key_env):
             where = receipt.base_url, receipt.key_env, receipt.header_env
             endpoint = endpoints.endpoint(receipt.model_id, base_url=where[0], key_env=where[1], header_env=where[2])
         client, is_local = open_batches(endpoint), endpoints.host(endpoint) in ("127.0.0.1", "localhost", "::1")

@@ -19,9 +19,15 @@ def route_of(name: str, id: str, api: Api) -> Route:
     """Resolve a model against this process's environment."""
     if id.startswith(scripted.PREFIX):
         return Route(name, id, api, None, prices.price_of(id, _FREE))
-    where = {"base_url": api.base_url, "key_env": api.key_env, "transport": api.transport}
+    where = {"base_url": api.url, "key_env": api.key_env, "transport": api.transport}
     endpoint = endpoints.endpoint(
-        id, timeout=api.timeout, cache=api.cache, stream=api.stream, header_env=api.header_env, **where
+        id,
+        timeout=api.timeout,
+        cache=api.cache,
+        stream=api.stream,
+        header_env=api.header_env,
+        replicas=api.urls,
+        **where,
     )
     if api.batch:
         endpoints.check_batch(endpoint)
@@ -33,7 +39,7 @@ def missing_key(route: Route) -> str | None:
     api = route.api
     if route.is_scripted:
         return None
-    return endpoints.missing_key(route.id, base_url=api.base_url, key_env=api.key_env, header_env=api.header_env)
+    return endpoints.missing_key(route.id, base_url=api.url, key_env=api.key_env, header_env=api.header_env)
 
 
 class Routes:
@@ -71,7 +77,8 @@ class Routes:
         members: dict[str, list[Route]] = {}
         for route in self.by_key.values():
             # Two entries of `models` for one model on one server draw on one quota.
-            own = " ".join(filter(None, [route.id, route.api.base_url and f"at {route.base_url}", route.api.key_env]))
+            where = route.api.base_url and f"at {', '.join(url.strip() for url in route.api.urls)}"
+            own = " ".join(filter(None, [route.id, where or None, route.api.key_env]))
             members.setdefault("scripted" if route.is_scripted else route.api.pool or own, []).append(route)
         for name, routes in members.items():
             limits = zip(*(route.stated for route in routes), strict=True)
@@ -82,4 +89,4 @@ class Routes:
                 self.pools[name] = QuotaPool(name, Quota(stated, in_flight, ramp=not routes[0].is_scripted))
             self.pools[name].quota.state(stated, in_flight)
             for route in routes:
-                route.pool = self.pools[name]
+                route.join(self.pools[name])

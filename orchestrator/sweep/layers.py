@@ -41,6 +41,7 @@ class Layers:
             for key, values in grid.items():
                 if is_operational(key) and (len(values) != 1 or found.setdefault(key, values) != values):
                     own = f" For one model's own, set models.NAME.{'.'.join(key)}." if key[0] == "api" else ""
+                    own += " Write replicas as a list: [URL,URL]." * (key[-1] == "base_url")
                     raise ConfigError(f"{'.'.join(key)} changes no result, so it cannot be swept. Give one value.{own}")
         swept = set(self.swept())
         for key, (value,) in found.items():

@@ -46,7 +46,7 @@ class OperationalSettings:
         api = {key: value for key, value in self._stored.operation.get("api", {}).items() if key != "price"}
         is_placed = "base_url" in self._given_api or self._stored.own_apis.get(model, {}).get("base_url")
         if api.get("base_url") and not is_placed:
-            text = f"goes to this run's server, {api['base_url']}. For its own, add api.base_url=null."
+            text = f"goes to this run's server, {_address(api)}. For its own, add api.base_url=null."
             _warn(self._warnings, model, text)
         return api
 
@@ -68,8 +68,15 @@ def _warn(warnings: Warnings, model: str, text: str) -> None:
         warnings.add(f"{model} {text}")
 
 
+def _address(api: Mapping[str, Any]) -> str:
+    return ", ".join(Api(api["base_url"]).urls)
+
+
 def _moves(api: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
-    return "base_url" in given and given["base_url"] != api.get("base_url")
+    """Whether the model goes to other servers. Adding or removing a replica is no move."""
+    if "base_url" not in given or given["base_url"] == api.get("base_url"):
+        return False
+    return set(Api(given["base_url"]).urls).isdisjoint(Api(api.get("base_url")).urls)
 
 
 def _updated(warnings: Warnings, model: str, api: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,7 +84,7 @@ def _updated(warnings: Warnings, model: str, api: dict[str, Any], given: Mapping
     if _moves(api, given) and not given["base_url"]:
         api = {}
     elif _moves(api, given) and api.get("price") and "price" not in given:
-        text = f"keeps its stated price at {given['base_url']}. If that differs there, set api.price."
+        text = f"keeps its stated price at {_address(given)}. If that differs there, set api.price."
         _warn(warnings, model, text)
     return typed.merged(api, given)
 

@@ -40,7 +40,7 @@ class Prices:
 
 @dataclass(frozen=True)
 class Api:
-    base_url: str | None = None
+    base_url: str | list[str] | None = None
     key_env: str | None = None
     header_env: dict[str, str] = field(default_factory=dict)
     timeout: float = 600.0
@@ -69,12 +69,29 @@ class Api:
         for header, variable in self.header_env.items():
             if not (re.fullmatch(r"[A-Za-z0-9_-]+", header) and re.fullmatch(r"[A-Z_][A-Z0-9_]{0,79}", variable)):
                 raise ValueError("header_env gives a header's variable, in capitals, as in header_env.api-key=MY_KEY")
-        if self.base_url is not None:
-            url = urlsplit(self.base_url)
+        for url in map(urlsplit, self.urls):
+            if re.search(r",\s*https?:", url.netloc + url.path):
+                raise ValueError("base_url holds several addresses in one text. Write them as a list: [URL,URL]")
             if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
                 raise ValueError("base_url must look like http://localhost:8000/v1")
             if url.username or url.password or any(SECRET_NAME.search(name) for name, _ in parse_qsl(url.query)):
                 raise ValueError("base_url is stored, so it cannot hold a password or a key; use key_env")
+        if self.base_url == []:
+            raise ValueError("base_url is an empty list. Name at least one server, or write null")
+        if len({url.strip().rstrip("/").removesuffix("/v1") for url in self.urls}) < len(self.urls):
+            raise ValueError("base_url names one server twice. Give each replica once")
+        if self.batch and len(self.urls) > 1:
+            raise ValueError("batch needs a single base_url, since a batch stays with the server that took it")
+
+    @property
+    def urls(self) -> list[str]:
+        """The address of each replica."""
+        return [self.base_url] if isinstance(self.base_url, str) else self.base_url or []
+
+    @property
+    def url(self) -> str | None:
+        """The only address, or the first."""
+        return next(iter(self.urls), None)
 
 
 @dataclass(frozen=True)

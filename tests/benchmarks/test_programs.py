@@ -52,6 +52,10 @@ def test_the_simulation_benchmark_plays_many_seeds_or_one():
     assert table("simulation.py", "--seed=7")["Runs that broke a promise, or did not end"][0] == "0"
 
 
+def test_the_capacity_benchmark_keeps_a_small_server_full():
+    assert table("capacity.py", "--seeds=1", "--size=0.1")["1 slot: capacity used"][2] == "met"
+
+
 def test_the_benchmark_of_tool_histories_stores_more_for_more_episodes():
     rows = table("tool_histories.py", "--size=0.04", "--only", "growth")
     one, four = (float(rows[f"{count} episodes: disk"][0].removesuffix(" MB")) for count in (1, 4))

@@ -47,9 +47,16 @@ def check_run(world):
     _check_episode_totals(world)
     _check_scores(world)
     _check_failures(world)
+    _check_servers(world)
     if world.scenario.is_calm:
         use, refused = quota_figures(world)
         _require(use >= _LEAST_USE and refused < _MOST_REFUSED, "Quota badly used", f"{use=:.1%} {refused=:.1%}")
+
+
+def _check_servers(world):
+    """No request times out in the line of a server that is sound."""
+    for name, servers in world.provider.servers.items():
+        _require(not any(server.timeouts for server in servers), "Server overloaded", name)
 
 
 def _check_summary(world, driver):
@@ -68,6 +75,7 @@ def _check_nothing_is_held(driver):
     """Quotas carry over to a session's next workload, so a call that is still counted would slow that for ever."""
     routes = driver.workload.routes
     counts = [driver.ledger.in_flight, *(each.in_flight for r in routes for each in (r.health, r.pool.quota))]
+    counts += [replica.in_flight for route in routes for replica in route.pool.replicas.values()]
     _require(not any(counts), "Calls left in flight", counts)
 
 
@@ -78,6 +86,9 @@ def _check_stops(world, driver):
             continue
         model, start, end = world.provider.models[route.name], driver.started_at, driver.ended_at
         outages = [outage for outage in model.outages if outage.start < end and outage.end > start]
+        struck = {outage.replica for outage in outages}
+        if None not in struck and len(struck) < len(model.slots):  # a replica was sound throughout
+            outages = [outage for outage in outages if outage.kind in ("no credit", "429")]
         is_lasting = sum(outage.seconds for outage in outages) >= 0.95 * route.api.outage_wait
         is_final = any(outage.kind in ("403", "no credit", "all but probes") for outage in outages)
         is_final |= any(outage.kind == "429" and outage.seconds > LONGEST_RATE_LIMIT for outage in outages)

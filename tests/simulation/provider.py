@@ -1,9 +1,11 @@
 """The simulated provider. It keeps its own bill, against which the run's ledger is judged."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from episweep.providers.wire import Answer, BatchResults
+from simulation.server import ModelServer
 
 # USD for a million tokens.
 PRICE = {"input": 2.0, "output": 10.0}
@@ -34,6 +36,7 @@ class Prompt(NamedTuple):
     key: str
     size: int
     max_tokens: int
+    replica: int = 0
 
 
 @dataclass(slots=True)
@@ -46,6 +49,7 @@ class Request:
     outcome: str
     usd: float = 0.0
     seconds: float = 0.0
+    work: float = 0.0  # the seconds that it would take on an idle server of the user's
 
 
 @dataclass
@@ -63,15 +67,19 @@ class Provider:
         self.batches = {}  # by the name that the client gave
         self._clock, self._rng, self._reply_tokens = clock, rng, scenario.reply_tokens
         self._allowances = {}
+        self.servers = {
+            each.name: [ModelServer(clock, each, slots) for slots in each.slots] for each in scenario.models
+        }
 
     def quota(self, model, at):
         """Requests a second, or None."""
         return next((rate for since, rate in reversed(model.quota) if since <= at), None)
 
-    def request(self, prompt):
-        """Gives the answer, and the seconds that it takes."""
+    def request(self, prompt, process, hear):
+        """Calls `hear` with the answer and the seconds that it took, if the process still lives by then."""
         model, now = self.models[prompt.model], self._clock.now
-        outage = next((each.kind for each in model.outages if each.start <= now < each.end), None)
+        outages = (each for each in model.outages if each.replica in (None, prompt.replica))
+        outage = next((each.kind for each in outages if each.start <= now < each.end), None)
         if outage == "all but probes" and prompt.key == "probe":
             outage = None
         outcome = outage or (self._outcome(model, prompt) if self._is_within_quota(model) else "429")
@@ -80,7 +88,22 @@ class Provider:
             request.seconds = model.api.get("timeout", 600.0)
         else:
             request.seconds = 0.005 if outcome in _REFUSALS else model.latency * (0.5 + self._rng.random())
-        return answer, request.seconds
+        if model.slots and outcome != "timeout" and outcome not in _REFUSALS:
+            self._run_on_server(model, request, answer, process, hear)
+        else:
+            self._clock.after(request.seconds, process, hear, answer, request.seconds)
+
+    def _run_on_server(self, model, request, answer, process, hear):
+        def ended(is_whole):
+            request.seconds = self._clock.now - request.at
+            request.outcome = request.outcome if is_whole else "timeout"
+            heard = answer if is_whole else Answer("timeout", "timeout", went_silent=True)
+            self._clock.after(0, process, hear, heard, request.seconds)
+
+        writing = model.latency * answer.output_tokens / self._reply_tokens if model.unevenness else request.seconds
+        request.work = writing + model.prefill * request.prompt.size / 1000
+        server = self.servers[model.name][request.prompt.replica]
+        server.take(process, request.work, model.api.get("timeout", 600.0), ended)
 
     def _is_within_quota(self, model):
         """Like the strictest providers, it allows a burst of one second."""
@@ -106,7 +129,10 @@ class Provider:
             hint = model.retry_after if status in (429, 503) else None
             return Answer(cause, outcome, status, retry_after=hint, is_loading=outcome == "loading"), request
         read = prompt.size
-        written = prompt.max_tokens if outcome == "all thought" else min(prompt.max_tokens, self._reply_tokens)
+        length = self._reply_tokens
+        if spread := model.unevenness:
+            length = math.ceil(length * self._rng.lognormvariate(-(spread**2) / 2, spread))
+        written = prompt.max_tokens if outcome == "all thought" else min(prompt.max_tokens, length)
         request.usd = discount * (read * PRICE["input"] + written * PRICE["output"]) / 1e6
         self.bill += request.usd
         if outcome in ("reset", "timeout"):

@@ -11,6 +11,7 @@ class Outage(NamedTuple):
     kind: str
     start: float
     seconds: float
+    replica: int | None = None  # the only one that it strikes
 
     @property
     def end(self):
@@ -32,6 +33,15 @@ class Model:
     thinks: bool = False  # so that the task's default output limit is too low
     batch_seconds: float = 20.0
     batch_mishaps: float = 0.0  # the share of batches that expire, or find the queue full
+    slots: tuple = ()  # of each replica, if the user runs the model; further requests wait in line there
+    knee: float | None = None  # the batch at which a request takes twice as long as alone
+    unevenness: float = 0.0  # the spread of the logarithm of a reply's length, which its time follows
+    prefill: float = 0.0  # seconds for a thousand tokens of the prompt
+    cold_start: float = 0.0  # seconds in which a replica loads the model, once it is first asked
+
+    @property
+    def urls(self):
+        return [f"http://{self.name}{at}.test/v1" for at in range(len(self.slots))]
 
 
 @dataclass
@@ -69,7 +79,32 @@ class Scenario:
 
 def draw(seed):
     rng = Random(seed)
-    return _calm(rng) if seed % 20 == 0 else _rough(rng)
+    if seed % 40 == 10:
+        return _crowded(rng)
+    return _calm(rng) if seed % 20 == 0 else _with_servers(_rough(rng), rng)
+
+
+def _with_servers(scenario, rng):
+    """Move some models to servers of the user's own, where an outage may strike a single replica."""
+    for model in scenario.models:
+        if rng.random() < 0.35 and not model.api.get("batch"):
+            count = rng.choice([1, 2, 2, 3])
+            # Even the first few calls must not time out, since nothing could be known of the server before them.
+            choices = [1, 2, 32] if 8 * model.latency < model.api["timeout"] else [512]
+            model.slots, model.has_headers = tuple(rng.choice(choices) for _ in range(count)), False
+            model.outages = tuple(each._replace(replica=rng.choice([None, 0, count - 1])) for each in model.outages)
+            if count > 1 and rng.random() < 0.5:
+                kind = rng.choice(["unreachable", "503", "reset", "timeout", "loading"])
+                model.outages += (Outage(kind, rng.uniform(0, 3), rng.choice([1, 30]), rng.randrange(count)),)
+    return scenario
+
+
+def _crowded(rng):
+    """Far more episodes than the user's servers can serve within the timeout."""
+    slots = tuple(rng.choices([1, 2], k=rng.randint(1, 2)))
+    model = Model(api={"timeout": 20.0}, latency=rng.choice([0.5, 2.0]), slots=slots, flaky=rng.choice([0, 0.05]))
+    where = {"remote_workers": rng.choice([0, 2]), "crashes": rng.randint(0, 5)}
+    return Scenario((model,), episodes=80, turns=("ask",) * 2, tick=0.5, **where)
 
 
 def _calm(rng):

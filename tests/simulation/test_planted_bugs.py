@@ -9,6 +9,7 @@ from episweep.core.calls import Calls
 from episweep.core.episodes import Episodes
 from episweep.core.ledger import Ledger
 from episweep.core.pace import Pace
+from episweep.core.replicas import Replica
 from episweep.core.retries import Retries
 from simulation.promises import Broken
 from simulation.world import QUICK_SEEDS, simulate
@@ -77,6 +78,11 @@ def test_a_dead_workers_episodes_that_are_forgotten_are_caught(monkeypatch):
     abandon = Episodes.abandon
     monkeypatch.setattr(Episodes, "abandon", lambda *given: abandon(*given)[1:])
     assert_caught("Unfinished with exit 0")
+
+
+def test_a_server_that_gets_every_call_at_once_is_caught(monkeypatch):
+    monkeypatch.setattr(Replica, "window", math.inf)
+    assert_caught("Server overloaded")
 
 
 def test_a_model_that_is_never_probed_is_caught(monkeypatch):

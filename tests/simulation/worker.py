@@ -3,7 +3,7 @@
 import itertools
 import json
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -31,6 +31,7 @@ class Request:
     answer: Answer | None = None
     is_cancelled: bool = False
     is_sending: bool = False
+    replica: int = 0
 
 
 class Episode:
@@ -130,6 +131,9 @@ class Worker:
                 request.episode.receive(request.key, request.answer)
         for serial, sampling in orders.samplings:
             requests[serial].sampling = sampling
+        for serial, key, _ in orders.replicas:
+            request = requests[serial]
+            request.replica = self.world.provider.models[request.model].urls.index(key.rpartition(" ")[2])
         for serial in orders.grants:
             self._take_grant(serial, dict(orders.probes).get(serial))
         for start in orders.starts:
@@ -166,7 +170,9 @@ class Worker:
             return
         request.is_sending = True
         key, size = ("probe", _PROBE_BYTES) if probe else (request.key, request.size)
-        prompt = Prompt(request.model, request.episode.id, key, size, limit_of(probe or request.sampling))
+        prompt = Prompt(
+            request.model, request.episode.id, key, size, limit_of(probe or request.sampling), request.replica
+        )
         if self._warm_at is None:
             self._warm_at = clock.now + self.world.scenario.startup_lag
         if clock.now < self._warm_at:
@@ -176,13 +182,13 @@ class Worker:
 
     def _request(self, serial, request, prompt):
         provider, clock = self.world.provider, self.world.clock
-        answer, seconds = provider.request(prompt)
-        model = provider.models[prompt.model]
+        model, limits = provider.models[prompt.model], None
         if model.has_headers and (quota := provider.quota(model, clock.now)) != self._quotas_seen.get(model.name):
-            self._quotas_seen[model.name], answer = quota, replace(answer, limits=Limits(60 * quota))
-        clock.after(seconds, self, self._hear, serial, request, answer, seconds)
+            self._quotas_seen[model.name], limits = quota, Limits(60 * quota)
+        provider.request(prompt, self, partial(self._hear, serial, request, limits))
 
-    def _hear(self, serial, request, answer, seconds):
+    def _hear(self, serial, request, limits, answer, seconds):
+        answer = replace(answer, limits=limits) if limits else answer
         if request.is_sending:
             request.is_sending, request.answer = False, answer
             self.post(Done(serial, answer, seconds))

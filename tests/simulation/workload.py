@@ -49,8 +49,9 @@ def _lane(pending):
 
 
 def _route(model, pools):
-    endpoint = Endpoint(f"openai/{model.name}", "native", "http://localhost/v1")
+    urls = model.urls or ["https://provider.test/v1"]
+    endpoint = Endpoint(f"openai/{model.name}", "native", urls[0], replicas=tuple(urls) * (len(urls) > 1))
     route = Route(model.name, endpoint.model, Api(**model.api), endpoint, _PRICE)
     name = route.api.pool or model.name
-    route.pool = pools.setdefault(name, QuotaPool(name, Quota(route.stated, route.api.max_in_flight)))
+    route.join(pools.setdefault(name, QuotaPool(name, Quota(route.stated, route.api.max_in_flight))))
     return route

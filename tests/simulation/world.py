@@ -16,8 +16,8 @@ _MOST_SPARE_COMMANDS = 40
 
 
 class World:
-    def __init__(self, scenario, seed=0):
-        self.scenario, self.budget = scenario, scenario.budget
+    def __init__(self, scenario, seed=0, most_events=None):
+        self.scenario, self.budget, self._most_events = scenario, scenario.budget, most_events or _MOST_EVENTS
         self.rng, self.clock, self.disk = Random(seed), Clock(), Disk()
         self.provider = Provider(scenario, self.clock, self.rng)
         self.faults = Faults(scenario, self.rng)
@@ -30,7 +30,7 @@ class World:
             self.clock.after(stop_after, driver, driver.stop)
         try:
             driver.start()
-            for _ in range(_MOST_EVENTS):
+            for _ in range(self._most_events):
                 if driver.is_done:
                     break
                 self.clock.advance()

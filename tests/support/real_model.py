@@ -26,7 +26,7 @@ def serve_real_model(log):
         while not _listens(port):
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.5)
-        yield [f"model={MODEL}", f"api.base_url=http://127.0.0.1:{port}/v1", "api.max_in_flight=1"]
+        yield [f"model={MODEL}", f"api.base_url=http://127.0.0.1:{port}/v1"]
     finally:
         server.kill()
         server.wait()

@@ -58,6 +58,7 @@ COUNTS = (
 @dataclass(frozen=True)
 class Settings:
     latency: float = 0  # seconds a reply takes
+    slots: int = 0  # as on a local server, further whole replies wait their turn; 0 is no limit
     jitter: float = 0  # the share by which that varies
     rpm: float = 0  # for all models together, with a burst of one second; 0 is no limit
     tpm: float = 0
@@ -105,8 +106,8 @@ class Bucket:
 
 
 class Server:
-    def __init__(self, host="127.0.0.1", **settings):
-        self._host = host
+    def __init__(self, host="127.0.0.1", port=0, **settings):
+        self._host, self.port = host, port
         self.settings = Settings(**settings)
         self.count = Counter()
         self.rng = random.Random(0)
@@ -116,8 +117,9 @@ class Server:
         self.batches = Batches(self)
 
     def __enter__(self):
-        self._listener = socket.create_server((self._host, 0))
-        self.root = f"http://{self._host}:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server((self._host, self.port))
+        self.port = self._listener.getsockname()[1]
+        self.root = f"http://{self._host}:{self.port}"
         self.url = f"{self.root}/v1"
         ready = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(ready)), daemon=True)
@@ -162,6 +164,7 @@ class Server:
 
     async def _serve(self, ready):
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+        self._slots = asyncio.Semaphore(self.settings.slots or 2**30)
         app = web.Application(client_max_size=2**28)
         app.add_routes([*self.batches.routes(), web.post("/{path:.*}", self._answer)])
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
@@ -252,7 +255,8 @@ class Server:
                 events = server_faults.spoiled_events(request.spoiled, wire.events(reply, request), wire)
                 return await play_stream(http, events, headers, seconds, request.spoiled == "reset")
             if seconds:
-                await asyncio.sleep(seconds)
+                async with self._slots:
+                    await asyncio.sleep(seconds)
         finally:
             self.count["in_flight"] -= 1
         return await play(http, server_faults.spoiled_body(request.spoiled, reply, headers), wire)
