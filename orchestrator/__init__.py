@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from episweep.authoring.task import Case, Setup, Task, task
     from episweep.authoring.tools import once
     from episweep.errors import ConfigError, ContextOverflow, Refusal, Stopped, ToolError, TooManyTurns, Unscorable
+    from episweep.forking.command import fork
     from episweep.results.tables import connect
     from episweep.runner import Summary
     from episweep.session import Played, Session, Trial, resume, run
@@ -47,6 +48,7 @@ __all__ = [
     "Unscorable",
     "Usage",
     "connect",
+    "fork",
     "once",
     "read_cases",
     "resume",
@@ -66,6 +68,7 @@ _HOMES = (
     "results.tables",
     "sweep.cases",
     "session",
+    "forking.command",
 )
 
 

@@ -1,21 +1,24 @@
 """This module checks and counts a sweep as `run` would, without its lock, its calls or its writes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from math import ceil, floor, sqrt
 from pathlib import Path
 from typing import Any
 
-from episweep import servers
+from episweep import edits, servers
 from episweep.core.routes import QuotaPool, Route
 from episweep.errors import ConfigError
 from episweep.planning import estimate as estimates
+from episweep.planning import reuse
 from episweep.planning.estimate import PlanEstimate, Work
 from episweep.planning.evidence import BASES, OWN, EvidenceFinder
 from episweep.planning.ranges import Range, exactly
+from episweep.planning.reuse import Saving
 from episweep.results.status import status
 from episweep.runner import folder_of, stored_plan
+from episweep.runtime import twins
 from episweep.runtime.checks import check_budget, check_models
 from episweep.runtime.history import History, spend_of
 from episweep.runtime.prepare import concurrency_of
@@ -43,8 +46,9 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     folder = folder_of(given := chosen.operational())
     project = Project(stored_plan(folder), folder.absolute(), given)
     project.warnings.quiet = True
+    project.refuse_if_forks()
     expansion = Expansion(project, chosen)
-    project.check_code()
+    edits.check(project, folder, edits.typed_command("run", settings))
     if project.operation.engine.name == "ray":
         require_ray()
     project.add_cells(cells := Upgrade(project, folder).for_plan(expansion.cells()))
@@ -53,20 +57,27 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     for pilot in pilots:
         if not is_run(pilot):
             raise ConfigError(f"--pilot {pilot} is not a run. Give the folder that was `out` in `run`.")
-    runs = {run: stored_plan(run) for run in [folder, *pilots] if is_run(run)}
+    reused = [Path(run)] if isinstance(run := project.operation.reuse, str) else []
+    runs = {run: stored_plan(run) for run in [folder, *pilots, *reused] if is_run(run)}
     with closing(History(folder if is_run(folder) else None)) as history:
         shares, todo = _divide(project, cells, folder, history)
         totals = history.totals(stated := stated_loss(project.plan, project.operation.budget.lost_usd))
-    busy = [cell for cell in cells if todo[cell.id].high]
+        busy = [cell for cell in cells if todo[cell.id].high]
+        alike = twins.find(project, busy, history)
+        saved = reuse.savings(project, shares, alike, history)
     routes = Routes().of(project, busy)
     check_models(project, busy, routes)
     # A missing price is listed in the plan, beside the missing keys.
     check_budget(project, busy, {id: {n: r for n, r in each.items() if r.price} for id, each in routes.items()})
     finder = EvidenceFinder(project, runs if busy else {})
     # There may be no time to rehearse every cell, so begin with both ends of the sweep and go on at random.
-    evidence = {cell.id: finder.of(cell) for cell in [*busy[:1], *busy[-1:], *sorted(busy, key=lambda c: c.id)]}
+    evidence = {
+        cell.id: finder.of(cell, [twin.setup for twin in alike.get(cell.id, ())])
+        for cell in [*busy[:1], *busy[-1:], *sorted(busy, key=lambda c: c.id)]
+    }
     works = [Work(cell, routes[cell.id], evidence[cell.id], todo[cell.id], project.cases(cell)) for cell in busy]
     found = estimates.estimate(works)
+    found.deduct({id: (saving.calls, saving.usd) for id, saving in saved.items()})
     found.checkpoints = _CHECKPOINTS if found.episodes.high > sum(share.todo for share in shares) else 0
     rows = _rows(shares, works, found)
     used = list(dict.fromkeys(route for each in routes.values() for route in each.values()))
@@ -79,6 +90,7 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
         "episodes": _whole(found.episodes),
         "calls": _whole(found.totals["calls"]),
         "cost_usd": _ends(cost),
+        "reuse": _reuse(saved.values()) if project.operation.reuse else None,
         "spent_usd": own.cost_usd,
         "total_usd": _ends(cost and cost + exactly(own.cost_usd)),
         "unpriced_calls": own.unpriced_calls,
@@ -160,6 +172,12 @@ def _quotas(routes: Sequence[Route], runs: Iterable[Path]) -> dict[QuotaPool, li
             limits = unstated[learned["pool"]]
             limits[:2] = limits[0] or learned["rpm"], limits[1] or learned["tpm"]
     return quotas
+
+
+def _reuse(saved: Collection[Saving]) -> dict[str, Any]:
+    usd = None if any(each.unpriced for each in saved) else sum(each.usd for each in saved)
+    calls = round(sum(each.calls for each in saved))
+    return {"episodes": sum(each.episodes for each in saved), "calls": calls, "saved_usd": usd}
 
 
 def _rests_on(works: Sequence[Work]) -> list[dict[str, Any]]:

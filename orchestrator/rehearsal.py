@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NoReturn
@@ -191,6 +191,7 @@ class _RehearsalChannel:
     role: str
     model: str
     sampling: Mapping[str, Any]
+    changes: Mapping[str, Any] = field(default_factory=dict)
 
     async def call(self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]) -> Reply:
         return await self.host.answer(self.role, self.model, messages, sampling, defaults)

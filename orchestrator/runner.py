@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from episweep.storage.files import StoreError
 from episweep.storage.folder import is_run
 from episweep.storage.manifest import read_manifest
 from episweep.storage.plan import Cell, Plan, read_plan
-from episweep.storage.records import Noted
+from episweep.storage.records import Record
 from episweep.storage.store import Store, check_usable
 from episweep.sweep import typed
 from episweep.sweep.project import Project
@@ -70,9 +70,12 @@ def stored_plan(folder: Path) -> Plan:
 
 
 class Runner:
-    """A new run's folder is made only once its first cells have passed every check."""
+    """A new run's folder is made only once its first cells have passed every check.
 
-    def __init__(self, folder: Path, given: Mapping[str, Any]) -> None:
+    It then starts from the `inherited` content of `Plan.settings`.
+    """
+
+    def __init__(self, folder: Path, given: Mapping[str, Any], inherited: Mapping[str, Any] = {}) -> None:
         self.folder = folder
         self.resume_hint = f"To go on: episweep resume {shlex.quote(str(folder))}"
         self._store: Store | None = None
@@ -85,6 +88,7 @@ class Runner:
         self.study: Path | None = None
         self.loader: CaseLoader | None = None
         plan = self._open().plan if is_run(folder) else stored_plan(folder)
+        plan.settings = plan.settings or dict(inherited)
         try:
             self.project = Project(plan, folder.absolute(), given)
         except BaseException:
@@ -172,13 +176,30 @@ class Runner:
             if self._driver:
                 self._driver.coordinator.tell(Notice(message, message))
 
-    def note(self, record: Noted) -> None:
+    def operation(self) -> dict[str, Any]:
+        """The operational settings, as a launch stores them."""
+        operation: dict[str, Any] = typed.dump(self.project.operation, "")
+        return operation | {"out": str(self.folder)}
+
+    def watching_state(self) -> AbstractContextManager[None]:
+        """What a task changes in its own module while it is played is stored as its state, and is no edit."""
+
+        def save() -> None:
+            # A full disk has been reported by the run itself.
+            with suppress(Stopped):
+                if is_run(self.folder):
+                    self.save()
+
+        return self.project.code.watching_state(save)
+
+    def append(self, records: Sequence[Record]) -> None:
+        """Journal records that come from no worker."""
         with self._turn:
             store = self._store or self.save()
             if self.mark:
                 with suppress(OSError):  # The record meets the same disk, and reports it.
                     self.mark.set()
-            if not store.append([record]) and isinstance(store.failure, OSError):
+            if not store.append(records) and isinstance(store.failure, OSError):
                 raise Stopped(disk_message(store, store.failure))
 
     def close(self) -> None:

@@ -2,15 +2,16 @@
 
 import os
 import re
+import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, chdir, closing, suppress
+from contextlib import chdir, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from episweep import servers, unfinished
+from episweep import edits, rescoring, servers, unfinished
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError, Stopped, unknown
 from episweep.results.tables import connect
@@ -26,6 +27,7 @@ from episweep.storage.records import Ended, Noted
 from episweep.sweep import layers, overrides, typed
 from episweep.sweep.expand import Expansion, seeds_of
 from episweep.sweep.layers import Layers, Setting
+from episweep.sweep.project import Project
 from episweep.sweep.stored import settings_of
 from episweep.terminal import say
 from episweep.upgrades import Upgrade, UpgradeChoice
@@ -74,8 +76,9 @@ class Session:
         try:
             if self._given.get("engine", {}).get("name") == "ray":
                 require_ray()
+            self._project.refuse_if_forks()
             self._expansion = Expansion(self._project, self._layers)
-            self._project.check_code()
+            edits.check(self._project, self.folder, edits.typed_command("run", self._settings))
             self.task, self.params, _ = self._expansion.first()
             self.swept = self._layers.swept()
             self.seed = seeds_of(self._layers.grids[0].get(("seed",), [0]))[0][0]
@@ -102,7 +105,7 @@ class Session:
             expansion = Expansion(project, chosen)
         else:
             project.code.rehash()
-        project.check_code()
+        edits.check(project, self.folder, None)
         cells = expansion.cells()
         for warning in expansion.warnings:
             project.warnings.add(warning)
@@ -119,7 +122,7 @@ class Session:
         cells, ids = Upgrade(self._project, self.folder).for_trials(cells, ids, self._is_staged)
         self._project.add_cells(cells)
         servers.check(self._project, self.folder, cells)
-        with _watching_state(self._runner):
+        with self._runner.watching_state():
             summary = self._runner.play(cells, self._config(self._layers))[0]
         self._was_stopped = bool(summary.stopped)
         if summary.stopped:
@@ -176,7 +179,7 @@ class Session:
     def record(self, table: str, key: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Store rows of the run's own, with `key` as their `episode_id`. The same key again replaces them."""
         values.row(table, {})
-        self._runner.note(Noted(values.text(key), table, [values.row(table, row) for row in rows]))
+        self._runner.append([Noted(values.text(key), table, [values.row(table, row) for row in rows])])
 
     def connect(self) -> "DuckDBPyConnection":
         if not is_run(self.folder):
@@ -184,7 +187,7 @@ class Session:
         return connect(self.folder)
 
     def _config(self, chosen: Layers) -> dict[str, Any]:
-        return chosen.resolved() | _operation(self._runner)
+        return chosen.resolved() | self._runner.operation()
 
     def close(self) -> None:
         # In a `finally` block, the program may be on its way out with an error.
@@ -216,11 +219,12 @@ def run(*settings: Setting, **keywords: Any) -> Summary:
 def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
     """Finish every sweep that was run into the folder."""
     with _reopened(folder, settings, keywords) as runner:
-        runner.project.check_code()
         words = [setting for setting in settings if isinstance(setting, str)]
+        runner.project.refuse_other_versions()
+        edits.check(runner.project, runner.folder, edits.typed_command("resume", [str(folder), *settings, keywords]))
         choice = Upgrade(runner.project, runner.folder).for_resume(words)
         runner.project.settings.check_named_models(())
-        summary = _play_chosen(runner, choice, _operation(runner))
+        summary = _play_chosen(runner, choice, runner.operation())
         if not summary.stopped and (reason := unfinished.reason(runner.folder)):
             say(f"Warning: the run is still unfinished. {reason}")
         return summary
@@ -229,9 +233,9 @@ def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
 def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, list[Ended]]:
     """Replay recorded replies through today's task code. Gives how many episodes it scored, and those that it left."""
     with _reopened(folder, settings, keywords) as runner:
-        project = runner.project
-        with _watching_state(runner):
-            summary, workload = runner.play(list(project.plan.cells.values()), _operation(runner), offline=True)
+        project, kept = runner.project, rescoring.keep(runner)
+        with runner.watching_state():
+            summary, workload = runner.play(rescoring.cells_of(project), runner.operation(), offline=True)
         if summary.stopped:
             raise Stopped(summary.stopped, summary.exit_code)
         scored = workload.ended - len(workload.mismatched)
@@ -241,7 +245,24 @@ def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, l
             project.code.accept()
             project.stored.edited.clear()
             runner.save()
+        if changed := rescoring.count_changes(runner.folder, kept):
+            undo = shlex.join(["episweep", "rescore", str(folder), "--undo"])
+            say(f"{changed:,} episodes have other scores now. The old ones are in {kept}. To put them back: {undo}")
         return scored, workload.mismatched
+
+
+def undo_rescore(folder: Folder) -> int:
+    """Put back the scores that the last rescore replaced. Gives how many episodes that changed."""
+    with Runner(_existing(folder), {}) as runner:
+        return rescoring.undo(runner)
+
+
+def preview_rescore(folder: Folder, episode: str, *settings: Setting) -> tuple[list[str], bool]:
+    """Replay one episode without taking the run's lock. Gives lines that tell how it went, and whether it matches."""
+    folder, chosen = _existing(folder), _same_sweep(folder, settings, {})
+    project = Project(stored_plan(folder), folder.absolute(), chosen.operational())
+    _load_tasks(project, chosen)
+    return rescoring.preview(project, folder, episode)
 
 
 def resume_command(folder: Folder) -> tuple[list[str], chdir[str]] | None:
@@ -272,7 +293,7 @@ def _play_chosen(runner: Runner, choice: UpgradeChoice, config: dict[str, Any]) 
 
 def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summary:
     precision = runner.project.operation.precision
-    with _watching_state(runner):
+    with runner.watching_state():
         if not (cells and precision.metric and precision.half_width):
             return runner.play(cells, config)[0]
         from episweep.rounds import play
@@ -280,35 +301,33 @@ def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summ
         return play(runner, cells, config)
 
 
-def _watching_state(runner: Runner) -> AbstractContextManager[None]:
-    def save() -> None:
-        # A full disk has been reported by the run itself.
-        with suppress(Stopped):
-            if is_run(runner.folder):
-                runner.save()
-
-    return runner.project.code.watching_state(save)
-
-
 def _reopened(folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any]) -> Runner:
-    folder, chosen = Path(folder).expanduser(), layers.read([*settings, keywords])
-    if not is_run(folder) or not stored_plan(folder).settings:
-        raise ConfigError(f"{folder} holds no run: none was started there, or it ended before any call. Use `run`.")
-    for key in (key for grid in chosen.grids for key in grid):
-        if key == ("out",) or not (layers.is_operational(key) or key == ("task", "name")):
-            raise ConfigError(f"{'.'.join(key)} would be another sweep. To add it, use `run` with out={folder}.")
+    chosen = _same_sweep(folder := _existing(folder), settings, keywords)
     runner = Runner(folder, chosen.operational())
     try:
-        for reference in (each for grid in chosen.grids for each in grid.get(("task", "name"), ())):
-            if (name := runner.project.code.add(reference, chosen.home).name) not in runner.project.stored.sources:
-                raise unknown("task in this run:", name, runner.project.stored.sources)
-        runner.project.load_stored_tasks()
+        _load_tasks(runner.project, chosen)
     except BaseException:
         runner.close()
         raise
     return runner
 
 
-def _operation(runner: Runner) -> dict[str, Any]:
-    operation: dict[str, Any] = typed.dump(runner.project.operation, "")
-    return operation | {"out": str(runner.folder)}
+def _existing(folder: Folder) -> Path:
+    if not is_run(folder := Path(folder).expanduser()) or not stored_plan(folder).settings:
+        raise ConfigError(f"{folder} holds no run: none was started there, or it ended before any call. Use `run`.")
+    return folder
+
+
+def _same_sweep(folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any]) -> Layers:
+    """Settings that add no episode to a run."""
+    chosen = layers.read([*settings, keywords])
+    for key in (key for grid in chosen.grids for key in grid):
+        if key == ("out",) or not (layers.is_operational(key) or key == ("task", "name")):
+            raise ConfigError(f"{'.'.join(key)} would be another sweep. To add it, use `run` with out={folder}.")
+    return chosen
+
+
+def _load_tasks(project: Project, chosen: Layers) -> None:
+    for reference in (each for grid in chosen.grids for each in grid.get(("task", "name"), ())):
+        project.code.relocate(reference, chosen.home)
+    project.load_stored_tasks()

@@ -166,7 +166,7 @@ class Upgrade:
 
     def note_rescoring(self, scored: int, left: int) -> None:
         """`task_version` cannot change, so the run must say by other means which rules gave its scores."""
-        for old in _by_study(self._old) if scored else ():
+        for old in _by_study(cell for cell in self._old if cell.task not in self._begun_anew) if scored else ():
             mix = " Episodes that no longer match keep their old scores, so a cell can mix the two." if left else ""
             self._project.warnings.add(f"{self._news(old)} `rescore` has scored those episodes by the new rules.{mix}")
 

@@ -43,6 +43,15 @@ def split(episode_id: str) -> tuple[str, int]:
     return stem, int(seed)
 
 
+def setup_of(episode_id: str) -> str:
+    return episode_id[:LENGTH]
+
+
+def with_setup(episode_id: str, setup: str) -> str:
+    """Give the id of another set-up's episode with the same case and seed."""
+    return setup + episode_id[LENGTH:]
+
+
 def case_of(episode_id: str) -> str:
     """Give what lies between the setup and the seed: a case's key, a fork point, or nothing."""
     return split(episode_id)[0][LENGTH + 1 :]

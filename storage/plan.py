@@ -15,12 +15,14 @@ SUPERSEDED = "The task has a new version."
 class Forked(Struct):
     """Where a cell's episodes branch off: from those of `parent_setup`, with its `model`, `roles` and `sampling`.
 
-    `reply` replaces the answer to the call at which they do.
+    `change` describes what sets the arm apart, and `reply` replaces the answer to the call at which they branch off.
     """
 
     parent_run: str
+    parent_started_at: float
     parent_setup: str
     arm: str
+    change: str
     reply: str | None
     model: str
     roles: dict[str, str]

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -25,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", "docs/configuration.md", "docs/tasks.md", "docs/python.md", "docs/tools.md", "docs/tutorial.md"]
 SANDBOX_PAGE = pytest.param("docs/sandbox.md", marks=pytest.mark.sandbox)
 ENDPOINT_PAGE = pytest.param("docs/endpoint.md", marks=pytest.mark.slow)
+FORKS_PAGE = pytest.param("docs/forks.md", marks=pytest.mark.slow)
 BLOCK = re.compile(r"([^\n]*)\n+```(\w+)\n(.*?)```", re.DOTALL)
 
 
@@ -56,7 +58,7 @@ def kill_midway(lab, words):
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES[:-1], pytest.param(PAGES[-1], marks=pytest.mark.slow), SANDBOX_PAGE, ENDPOINT_PAGE]
+    "page", [*PAGES[:-1], pytest.param(PAGES[-1], marks=pytest.mark.slow), SANDBOX_PAGE, ENDPOINT_PAGE, FORKS_PAGE]
 )
 def test_a_pages_commands_and_code_work_in_an_empty_folder(page, lab, monkeypatch):
     monkeypatch.chdir(lab.folder)
@@ -73,6 +75,21 @@ def test_a_pages_commands_and_code_work_in_an_empty_folder(page, lab, monkeypatc
                 kill_midway(lab, words) if "kills" in before else perform(words)
         done += language != "text"
     assert done >= 2 and any(Path().glob("runs/*/episodes/**/*.parquet"))
+
+
+def test_the_page_on_edits_shows_what_its_commands_print(lab, monkeypatch):
+    monkeypatch.chdir(lab.folder)
+    monkeypatch.setattr("episweep.terminal.is_command", True)
+    task, printed = Path(shutil.copy(ROOT / "examples/debrief.py", ".")), ""
+    for before, language, code in BLOCK.findall(text_of("docs/edits.md")):
+        if edit := re.search(r"replace `(.+?)` by `(.+?)`", before):
+            task.write_text(task.read_text().replace(*edit.groups()))
+        typed_in, _, shown = code.removeprefix("$ ").partition("\n") if language == "text" else (code, "", "")
+        for words in commands(typed_in):
+            result = CliRunner().invoke(main, words[1:], catch_exceptions=False)
+            assert result.exit_code == 2 * shown.startswith("Error") and shown in result.output, result.output
+            printed += result.output
+    assert re.search(r"reused +544", printed) and "10 episodes have a twin" in printed
 
 
 def test_the_readmes_commands_that_need_a_key_are_valid_sweeps(tmp_path, monkeypatch):
@@ -118,7 +135,7 @@ def test_the_manual_names_the_whole_python_interface():
     assert [name for name in [*episweep.__all__, *names] if not re.search(rf"`[^`\n]*\b{name}\b", manual)] == []
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
         target = (ROOT / page).parent / file if file else ROOT / page

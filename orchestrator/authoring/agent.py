@@ -14,10 +14,11 @@ _NO_RESULT = "Error: This call has no result."
 
 
 class Channel(Protocol):
-    """One agent's way to its model."""
+    """One agent's way to its model. A fork's `changes` replace sampling where a call lists it among its defaults."""
 
     model: str
     sampling: Mapping[str, Any]
+    changes: Mapping[str, Any]
 
     def call(
         self, messages: Sequence[Message], sampling: Mapping[str, Any], defaults: frozenset[str]

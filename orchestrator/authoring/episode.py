@@ -96,10 +96,14 @@ class Episode:
         """
         channel = self._host.channel(name, role or name)
         own = {**(defaults or {}), **(pinned or {})}
-        configured = {k: v for k, v in channel.sampling.items() if v is None or k not in (pinned or ())}
-        given = configured | sampling
+
+        def unpinned(configured: Mapping[str, Any]) -> dict[str, Any]:
+            return {k: v for k, v in configured.items() if k not in sampling and (v is None or k not in (pinned or ()))}
+
+        given, channel.changes = unpinned(channel.sampling) | sampling, unpinned(channel.changes)
+        yielding = frozenset(own.keys() - given.keys() | channel.changes.keys())
         tool_loop = partial(self._host.tool, name), max_tool_turns, max_tool_result
-        return Agent(name, channel, system, own | given, frozenset(own.keys() - given.keys()), *tool_loop)
+        return Agent(name, channel, system, own | given, yielding, *tool_loop)
 
     def endpoint(self, name: str, *, role: str | None = None) -> AbstractAsyncContextManager[Address]:
         """An OpenAI-compatible address on loopback, at which other code can call as the agent `name`."""

@@ -77,6 +77,13 @@ def _lines(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def _estimate(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     more = f", then up to {extra:,} more" if (extra := found["episodes"]["high"] - found["to_play"]) else ""
     yield "To play", f"{found['to_play']:,} episodes{more and more + ' until the precision is reached'}"
+    if reuse := found["reuse"]:
+        worth = "an unknown sum" if reuse["saved_usd"] is None else _dollars(reuse["saved_usd"])
+        saving = f"{reuse['calls']:,} calls or more, which saves {worth}; the lines below leave those out"
+        yield (
+            "Reuse",
+            f"{reuse['episodes']:,} episodes have a twin" + (f", and take {saving}" if reuse["calls"] else ""),
+        )
     yield "Calls", _span(found["calls"], _count)
     cost = _span(found["cost_usd"], _dollars)
     if found["cost_usd"] and found["spent_usd"]:

@@ -29,7 +29,7 @@ def run(settings: tuple[str, ...]) -> None:
 
     Exit codes: 0 done; 1 some episodes failed; 2 bad settings; 3 stopped early, and can be resumed.
     """
-    _finish(session.run(*settings))
+    finish(session.run(*settings))
 
 
 @click.command()
@@ -46,9 +46,9 @@ def resume(run: str, overrides: tuple[str, ...]) -> None:
             code = _invoke(study, arguments, context, directory)
             # The command has stored the overrides. Other sweeps may have been run into its folder too.
             if code in (0, 1) and any(cell.seeds for cell in stored_plan(out).cells.values()):
-                _finish(session.resume(run, *(word for word in overrides if word.startswith("accept_changes="))))
+                finish(session.resume(run, *(word for word in overrides if word.startswith("accept_changes="))))
             sys.exit(code)
-    _finish(session.resume(run, *overrides))
+    finish(session.resume(run, *overrides))
 
 
 def _invoke(study: click.Command, arguments: list[str], parent: click.Context, directory: "chdir[str]") -> str | int:
@@ -64,11 +64,23 @@ def _invoke(study: click.Command, arguments: list[str], parent: click.Context, d
 @click.command()
 @click.argument("run")
 @_OVERRIDES
-def rescore(run: str, overrides: tuple[str, ...]) -> None:
+@click.option("--dry-run", "episode", metavar="EPISODE", help="Replay only this episode, and store nothing.")
+@click.option("--undo", is_flag=True, help="Put back the scores that the last rescore replaced.")
+def rescore(run: str, overrides: tuple[str, ...], episode: str | None, undo: bool) -> None:
     """Replay RUN's recorded replies through the current task code, and replace the metrics. No call is made.
 
-    Episodes whose prompts no longer match are listed and left as they were; the exit code is then 1.
+    Episodes whose prompts no longer match are listed and left as they were; the exit code is then 1. The scores that
+    are replaced are kept, for --undo. In a dry run, breakpoint() works in the task's code.
     """
+    if undo and (episode is not None or overrides):
+        raise click.UsageError("--undo takes nothing but the run.")
+    if undo:
+        say(f"Put back the earlier scores of {session.undo_rescore(run):,} episodes.")
+        return
+    if episode is not None:
+        lines, matches = session.preview_rescore(run, episode, *overrides)
+        click.echo(inert("\n".join(lines)))
+        sys.exit(0 if matches else 1)
     count, left = session.rescore(run, *overrides)
     for ended in sorted(left, key=lambda ended: ended.episode):
         click.echo(inert(f"{ended.episode}\t{ended.error}"))
@@ -76,7 +88,7 @@ def rescore(run: str, overrides: tuple[str, ...]) -> None:
     sys.exit(1 if left else 0)
 
 
-def _finish(summary: Summary) -> NoReturn:
+def finish(summary: Summary) -> NoReturn:
     folder = shlex.quote(str(summary.folder))
     counts = ", ".join(f"{getattr(summary, name):,} {name}" for name in ("planned", "scored", "failed", "pending"))
     line = f"{folder}: {counts}; {money(summary.cost_usd, summary.unpriced_calls, summary.lost_calls)}"

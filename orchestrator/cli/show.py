@@ -13,6 +13,7 @@ from episweep.reports.grid import terminal_width, wrap
 from episweep.reports.schema import one_run
 from episweep.reports.values import brief, dollars, plural
 from episweep.results.studies import tasks_of
+from episweep.storage.records import REUSED
 from episweep.terminal import inert
 
 _COLOURS = ("blue", "yellow", "green", "magenta", "cyan")
@@ -52,6 +53,8 @@ def _pairs(values: Mapping[str, Any]) -> str:
 def _usage(call: Row) -> str:
     tokens = [f"{call[f'{side}put_tokens']:,} {side}" for side in ("in", "out") if call[f"{side}put_tokens"]]
     cost = [] if call["status"] == "lost" else ["unpriced" if call["cost_usd"] is None else dollars(call["cost_usd"])]
+    if call["status"] == REUSED:
+        cost = [f"reused from {call['reused_from']}" if call["reused_from"] else "given with --reply"]
     cut = ["cut off"] if call["finish_reason"] == "length" else []
     return ", ".join([f"call {call['number']}", *tokens, *cost, *cut])
 

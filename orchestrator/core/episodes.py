@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from episweep.core.effects import Context
 from episweep.core.health import ModelState
-from episweep.core.ledger import Ledger
+from episweep.core.ledger import Ledger, record_of
 from episweep.core.notices import Notices, likeness
 from episweep.core.routes import Route
 from episweep.core.state import (
@@ -22,14 +22,16 @@ from episweep.core.state import (
     Workload,
 )
 from episweep.providers.wire import Answer
-from episweep.storage.records import Began, Ended, Stepped
+from episweep.storage.records import REUSED, Began, Ended, Sent, Stepped
 from episweep.storage.step_kinds import CHECK
-from episweep.worker.protocol import Recorded, Start
+from episweep.worker.protocol import Copied, Origin, Recorded, Start
 
 # A cell stops if this many of its first episodes fail alike, or hear nothing but empty, cut-off replies.
 _ALIKE, _MUTE = 20, 10
 _LONE_DEATHS = 3
 _ISOLATION_FACTOR = 8
+# The serial of a request that is answered as it is journalled.
+_UNSENT = -1
 
 
 class Episodes:
@@ -64,7 +66,8 @@ class Episodes:
             worker.cells.add(cell.id)
             orders.cells.append(cell)
         rules = self._workload.offline, self._workload.accepts_changes, progress.unfaithful, pending.expected
-        orders.starts.append(Start(id, cell.id, pending.seed, case, pending.recorded[:], *rules))
+        others = pending.inherited, pending.parent
+        orders.starts.append(Start(id, cell.id, pending.seed, case, pending.recorded[:], *rules, *others))
         where = id, cell.id, case and case[0], pending.seed, worker.name, context.wall
         context.effects.records.append(Began(*where, pending.earlier, replaces=pending.was not in ("new", "begun")))
 
@@ -84,7 +87,34 @@ class Episodes:
     def calls_to(self, route: Route) -> Iterator[Call]:
         return (call for worker in self.workers for call in worker.calls.values() if call.route is route)
 
-    def record_step(self, episode: ActiveEpisode, row: Stepped) -> None:
+    def record(self, episode: ActiveEpisode, row: Stepped | Copied) -> None:
+        """Journal something that an episode was told on its worker, at no cost."""
+        if isinstance(row, Copied):
+            self._record_copy(episode, row)
+        else:
+            self._record_step(episode, row)
+
+    def _record_copy(self, episode: ActiveEpisode, copied: Copied) -> None:
+        asked, origin = copied.asked, copied.reply.origin or Origin()
+        asked.serial, asked.sampling = _UNSENT, origin.sampling or asked.sampling
+        answered = record_of(asked, copied.reply.answer, REUSED, 0.0, None, origin.latency)
+        answered.reused_from, answered.reuse_saved_usd = origin.episode, origin.cost_usd
+        sent = Sent(episode.id, _UNSENT, self._context.wall, origin.base_url, None)
+        self._context.effects.records += asked, sent, answered
+        episode.asks += 1
+        # Forecasts must not take the next episodes to be free because this one was.
+        episode.spent_usd += origin.cost_usd or 0.0
+        if episode.texts is not None:
+            episode.texts += asked.fresh
+        if episode.worker.is_remote:
+            episode.pending.recorded.append(copied.as_own())
+        progress, served = episode.pending.progress, answered.served_model
+        if asked.role not in progress.roles:
+            self._notices.role_taken(progress, asked.role)
+        if served and not progress.cell.forked and served not in progress.served.get(asked.model, ()):
+            self._notices.served(progress, asked.model, served)
+
+    def _record_step(self, episode: ActiveEpisode, row: Stepped) -> None:
         self._context.effects.records.append(row)
         if episode.worker.is_remote:
             episode.pending.recorded.append(Recorded.of_step(row))

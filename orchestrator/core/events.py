@@ -68,6 +68,7 @@ class Recalled(NamedTuple):
     episodes: Sequence[PendingEpisode]
     found: Mapping[str, tuple[Tally, list[Recorded]]]
     metrics: Mapping[str, dict[str, Any]] = {}  # of those that must score as they did
+    inherited: Mapping[str, list[Recorded]] = {}  # from their twins or parents
 
 
 class LookedUp(NamedTuple):

@@ -106,12 +106,17 @@ class Ledger:
                 status = "lost"
             elif not answer.may_be_billed:  # the request was turned away
                 cost = 0.0
-        tools = msgspec.json.encode(answer.tool_calls).decode() if answer.tool_calls else None
-        logprobs = msgspec.json.encode(answer.logprobs).decode() if answer.logprobs else None
-        record = Answered(
-            asked.episode, asked.serial, status, answer.cause, answer.error, answer.http_status,
-            answer.text, answer.reasoning, tools, answer.finish_reason, answer.served_model, answer.fingerprint,
-            answer.input_tokens, answer.output_tokens, answer.cache_read_tokens, answer.cache_write_tokens,
-            answer.reasoning_tokens, cost, saved, latency, logprobs, answer.signed,
-        )  # fmt: skip
-        return record, self.spent.add(status, cost, reserved_usd)
+        return record_of(asked, answer, status, cost, saved, latency), self.spent.add(status, cost, reserved_usd)
+
+
+def record_of(
+    asked: Asked, answer: Answer, status: str, cost: float | None, cache_saved: float | None, latency: float | None
+) -> Answered:
+    tools = msgspec.json.encode(answer.tool_calls).decode() if answer.tool_calls else None
+    logprobs = msgspec.json.encode(answer.logprobs).decode() if answer.logprobs else None
+    return Answered(
+        asked.episode, asked.serial, status, answer.cause, answer.error, answer.http_status,
+        answer.text, answer.reasoning, tools, answer.finish_reason, answer.served_model, answer.fingerprint,
+        answer.input_tokens, answer.output_tokens, answer.cache_read_tokens, answer.cache_write_tokens,
+        answer.reasoning_tokens, cost, cache_saved, latency, logprobs, answer.signed,
+    )  # fmt: skip

@@ -15,7 +15,19 @@ from episweep.core.notices import Notices
 from episweep.core.scheduler import Scheduler
 from episweep.core.state import Lane, PendingEpisode, RunState, WorkerState, Workload
 from episweep.storage.records import Asked, Ended, Stepped
-from episweep.worker.protocol import Cancelled, Checking, Done, LookUp, Muted, Report, StepEnded, StepStarted, Warned
+from episweep.worker.protocol import (
+    Cancelled,
+    Checking,
+    Copied,
+    Delayed,
+    Done,
+    LookUp,
+    Muted,
+    Report,
+    StepEnded,
+    StepStarted,
+    Warned,
+)
 
 _STARTS_AT_ONCE, _BETWEEN_STARTS = 128, 0.002
 _RECALLED_AT_ONCE = 1000
@@ -82,11 +94,13 @@ class Machine:
                 episode.step = report.name if type(report) is StepStarted else None
                 if type(report) is Asked:
                     self.calls.ask(episode, report)
-                elif type(report) is Stepped:
-                    self.episodes.record_step(episode, report)
+                elif type(report) is Stepped or type(report) is Copied:
+                    self.episodes.record(episode, report)
                 elif type(report) is StepEnded:
-                    self.episodes.record_step(episode, report.row)
+                    self.episodes.record(episode, report.row)
                     self._context.effects.orders[worker].releases.append(report.serial)
+                elif type(report) is Delayed:
+                    episode.idle_seconds -= report.seconds
                 elif type(report) is Checking:
                     episode.idle_seconds = -math.inf
                 elif type(report) is LookUp:
@@ -118,10 +132,11 @@ class Machine:
                 self._stop(reason, 3, grace=0)
             case events.StorageBehind(is_behind):
                 self._is_storage_behind = is_behind
-            case events.Recalled(lane, recalled, found, metrics):
+            case events.Recalled(lane, recalled, found, metrics, inherited):
                 for pending in recalled:
                     pending.earlier, pending.recorded = found[pending.id]
                     pending.expected = metrics.get(pending.id)
+                    pending.inherited = inherited.get(pending.id, [])
                 lane.is_recalling = False
                 lane.ready += recalled
             case events.LookedUp(found):

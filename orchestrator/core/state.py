@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from episweep.core.quota import Charge
 from episweep.core.replicas import Replica
 from episweep.core.routes import Route
 from episweep.providers.fitting import Adjustment
+from episweep.storage import ids
 from episweep.storage.batch_receipts import BatchEntry, BatchReceipt
 from episweep.storage.plan import Cell
 from episweep.storage.records import Asked, Ended, Tally, Text
@@ -66,6 +67,13 @@ class WorkerState:
     calls: dict[int, "Call"] = field(default_factory=dict)
 
 
+class Twin(NamedTuple):
+    """A set-up with the same values and models as another. `run` is None for the run that is being played."""
+
+    run: str | None
+    setup: str
+
+
 @dataclass(eq=False)
 class CellProgress:
     """One cell during one workload.
@@ -82,6 +90,7 @@ class CellProgress:
     accepted_at: float = 0.0
     is_unedited: bool = False  # its task's code is known to be what scored it
     unfaithful: str | None = None  # why its task does not replay
+    twins: Sequence[Twin] = ()  # whose replies its episodes may take, the best first
     first_failures: list[str] | None = None
     declares_roles: bool = False
     declares_judges: bool = False
@@ -105,6 +114,7 @@ class PendingEpisode:
     was: str = "new"
     earlier: Tally = field(default_factory=Tally)
     recorded: list[Recorded] = field(default_factory=list)
+    inherited: list[Recorded] = field(default_factory=list)
     expected: dict[str, Any] | None = None  # the metrics that its replay must give
     loaded_case: tuple[str, dict[str, Any]] | None = None  # from its lane's `CaseLoader`
     place: int | None = None
@@ -115,6 +125,12 @@ class PendingEpisode:
     @property
     def id(self) -> str:
         return self.progress.cell.episode_id(self.case, self.seed)
+
+    @property
+    def parent(self) -> str | None:
+        """The id of the episode that it is a fork of."""
+        forked = self.progress.cell.forked
+        return ids.parent_of(self.case, forked.parent_setup)[0] if forked else None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil, inf
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from episweep.core.quota import UNITS
 from episweep.core.routes import QuotaPool, Route
@@ -69,6 +69,22 @@ class PlanEstimate:
     held: float = 0.0
     left: float = inf
     checkpoints: int = 0
+
+    def deduct(self, saved: Mapping[str, tuple[float, float]]) -> None:
+        """Take off the calls and dollars that cells will not have to buy. Quota and time shrink with the calls."""
+        whole = sum(calls for calls, _ in saved.values()), sum(usd for _, usd in saved.values())
+        _shrink(self.totals, *whole)
+        for cell, own in saved.items():
+            _shrink(self.cells[cell], *own)
+
+
+def _shrink(ranges: dict[Any, Range], calls: float, usd: float) -> None:
+    fewer, cheaper = (
+        max(0.0, 1 - saved / ranges[name].middle) if ranges[name].middle else 1.0
+        for name, saved in (("calls", calls), ("usd", usd))
+    )
+    for name in ranges.keys() - {"cpu"}:
+        ranges[name] *= cheaper if name == "usd" else fewer
 
 
 def estimate(works: Sequence[Work]) -> PlanEstimate:

@@ -93,9 +93,11 @@ class EvidenceFinder:
                     known.real_by_settings[_settings(cell)].add(samples)
                     known.real.add(samples)
 
-    def of(self, cell: Cell) -> Evidence:
-        if cell.setup in self._own:
-            return Evidence(OWN, [self._own[cell.setup]])
+    def of(self, cell: Cell, twins: Sequence[str] = ()) -> Evidence:
+        """Episodes of the set-ups that are its `twins` count as the cell's own."""
+        for setup in (cell.setup, *twins):
+            if setup in self._own:
+                return Evidence(OWN, [self._own[setup]])
         model_specs = spec_of(cell).models
         caps = [
             (

@@ -35,8 +35,8 @@ _USES = f"""
         coalesce(sum(reasoning_tokens), 0)::DOUBLE, sum(cost_usd)
     FROM chosen LEFT JOIN (
         SELECT episode_id, role, input_tokens, output_tokens, latency_s, cache_read_tokens, cache_write_tokens,
-            reasoning_tokens, cost_usd
-        FROM calls WHERE status = 'ok' OR cause = 'refusal'
+            reasoning_tokens, if(status = 'reused', reuse_saved_usd, cost_usd) AS cost_usd
+        FROM calls WHERE (status IN ('ok', 'reused') AND cause IS NULL) OR cause = 'refusal'
     ) USING (episode_id)
     GROUP BY ALL ORDER BY episode_id
 """

@@ -7,8 +7,10 @@ from episweep.authoring.report import Note, Results, Row, Table
 from episweep.reports.values import dollars, plural
 from episweep.results.status import episode_counts
 from episweep.storage import spend
+from episweep.storage.records import REUSED
 
 _MOST_WARNINGS = 10
+_SENT = f"status != '{REUSED}'"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Totals:
     lost_at_most_usd: float | None
     cache_share: float | None
     cache_saved_usd: float | None
+    reused_calls: int
+    reuse_saved_usd: float | None
 
     def sentences(self) -> list[str]:
         bound = f" (at most {dollars(self.lost_at_most_usd)} more)" if self.lost_at_most_usd else ""
@@ -38,6 +42,11 @@ class Totals:
         if self.cache_share or self.cache_saved_usd:
             saved = "an unknown sum" if self.cache_saved_usd is None else dollars(self.cache_saved_usd)
             lines.append(f"Cache: {self.cache_share or 0:.0%} of input was read from it, which saved {saved}.")
+        if self.reused_calls:
+            saved = "an unknown sum" if self.reuse_saved_usd is None else dollars(self.reuse_saved_usd)
+            lines.append(
+                f"Reuse: {plural(self.reused_calls, 'further call')} took a stored reply, which saved {saved}."
+            )
         return lines
 
 
@@ -47,13 +56,17 @@ class CostSummary:
     def __init__(self, results: Results) -> None:
         self._results = results
         *self._models, self._all = results.rows(f"""
-            SELECT model, count(*) AS calls, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens,
-                   coalesce(sum(cache_read_tokens), 0) / nullif(sum(input_tokens), 0) AS cache_share,
+            SELECT model, count(*) FILTER ({_SENT}) AS calls, sum(input_tokens) FILTER ({_SENT}) AS input_tokens,
+                   sum(output_tokens) FILTER ({_SENT}) AS output_tokens,
+                   coalesce(sum(cache_read_tokens) FILTER ({_SENT}), 0) / nullif(sum(input_tokens) FILTER ({_SENT}), 0)
+                       AS cache_share,
+                   count(reused_from) AS reused_calls,
+                   if(count(reuse_saved_usd) < reused_calls, NULL, sum(reuse_saved_usd)) AS reuse_saved_usd,
                    sum(cache_saved_usd) AS cache_saved_usd,
                    {spend.GAPS},
                    if(unpriced_calls > 0, nullif(sum(cost_usd), 0), coalesce(sum(cost_usd), 0)) AS cost_usd,
                    if(lost_calls > 0, lost_reserved_usd, NULL) AS lost_at_most_usd,
-                   count(*) FILTER (finish_reason = 'length' AND status = 'ok') AS truncated,
+                   count(*) FILTER (finish_reason = 'length' AND status IN ('ok', '{REUSED}')) AS truncated,
                    min(served_model) <> max(served_model) AS drifted,
                    starts_with(max(served_model), 'scripted/') AS scripted
             FROM calls GROUP BY ROLLUP (model) ORDER BY grouping(model), model
@@ -65,7 +78,9 @@ class CostSummary:
 
     def table(self) -> Table:
         cached = ("cache_share", "cache_saved_usd") if self._all["cache_share"] or self._all["cache_saved_usd"] else ()
-        shown = ("model", "calls", "input_tokens", "output_tokens", *cached, "cost_usd", "unpriced_calls", "lost_calls")
+        reused = ("reused_calls", "reuse_saved_usd") if self._all["reused_calls"] else ()
+        sent = "model", "calls", "input_tokens", "output_tokens"
+        shown = (*sent, *cached, *reused, "cost_usd", "unpriced_calls", "lost_calls")
         return Table("cost", "Cost by model", [{name: row[name] for name in shown} for row in self._models])
 
     def scripted(self, cells: Sequence[Row]) -> list[str]:
@@ -77,8 +92,9 @@ class CostSummary:
         for row in self._models:
             if row["truncated"]:
                 yield Note(
-                    f"{row['truncated']:,} of the {plural(row['calls'], 'call')} to {row['model']} were cut off at "
-                    "the output limit, and the task saw them so. A larger sampling.max_tokens may change the scores."
+                    f"{row['truncated']:,} of the {plural(row['calls'] + row['reused_calls'], 'call')} to "
+                    f"{row['model']} were cut off at the output limit, and the task saw them so. "
+                    "A larger sampling.max_tokens may change the scores."
                 )
         if drifted := [row["model"] for row in self._models if row["drifted"]]:
             yield from self._drift(drifted, cells)

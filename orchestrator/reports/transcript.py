@@ -12,7 +12,7 @@ from episweep.authoring.task import Task
 from episweep.errors import ConfigError
 from episweep.reports.build import blame
 from episweep.reports.compare import flatten
-from episweep.storage.records import Tally
+from episweep.storage.records import REUSED, Tally
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,7 @@ def _scripted(call: Row) -> str:
 
 def find(results: Results, wanted: str) -> str:
     """The episode with this id, or the only one whose id starts so."""
+    wanted = wanted.strip()
     for test in ("episode_id = ?", "starts_with(episode_id, ?)"):
         for table in ("episodes", "calls"):
             rows = results.rows(f"SELECT DISTINCT episode_id FROM {table} WHERE {test} ORDER BY ALL LIMIT 4", wanted)
@@ -214,7 +215,7 @@ def _dialogue(
             if before[place : place + 1] != [(role, text)] and (echoes or text not in said):
                 yield TranscriptEntry(Line(agent, text, "prompt" if role == "user" else f"{role} prompt", private=True))
         known[agent] = messages
-        if call["status"] != "ok" or call["cause"]:
+        if call["cause"] or call["status"] not in ("ok", REUSED):
             yield TranscriptEntry(Line(agent, call["error"] or "", f"{call['status']}: {call['cause']}"), call)
             continue
         if call["reasoning"]:

@@ -19,7 +19,7 @@ _EPISODES = """
         (SELECT coalesce(sum(pending), 0) FROM cells) AS pending
     FROM episodes
 """
-_MONEY = f"SELECT count(*) AS calls, sum(cost_usd) AS cost_usd, {spend.GAPS} FROM calls"
+_MONEY = f"SELECT count(*) FILTER (status != 'reused') AS calls, sum(cost_usd) AS cost_usd, {spend.GAPS} FROM calls"
 _LONGEST = """
     SELECT max(n) FROM (
         SELECT count(*) AS n FROM calls SEMI JOIN (FROM episodes WHERE status = 'ok') USING (episode_id)

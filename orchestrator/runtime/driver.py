@@ -1,4 +1,4 @@
-"""Runs the engine on a thread of its own, so that the caller's thread is free for signals and may have its own loop."""
+"""Runs the engine on its own thread, shows its progress, and turns signals into a stop."""
 
 import asyncio
 import ctypes
@@ -8,14 +8,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, TypeVar
 
-import uvloop
-
 from episweep import terminal
-from episweep.authoring.executor import DaemonExecutor
 from episweep.core import events
 from episweep.core.ledger import Ledger
 from episweep.core.state import RunState, Workload
@@ -23,6 +19,7 @@ from episweep.runtime import progress
 from episweep.runtime.history import History
 from episweep.runtime.local import LocalPool, WorkerPool
 from episweep.runtime.loop import Coordinator
+from episweep.runtime.loop_thread import LoopThread
 from episweep.runtime.routes import Routes
 from episweep.runtime.streams import outliving_readers
 from episweep.storage.store import Store
@@ -51,17 +48,7 @@ class Driver:
         self._pool: WorkerPool | None = None
         self._reading: dict[str, Any] | None = None
         self._loading: asyncio.Task[None] | None = None
-        self._loop = uvloop.new_event_loop()
-        self._loop.set_default_executor(DaemonExecutor())
-        self._thread = threading.Thread(target=self._serve, name="engine", daemon=True)
-        self._thread.start()
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                return self._loop.run_forever()
-            except (SystemExit, KeyboardInterrupt):
-                continue  # Raised in a task's own subtask, which hands it on to the episode.
+        self._thread = LoopThread("engine")
 
     def play(self, workload: Workload, ledger: Ledger, history: History, spec: WorkerSpec, project: Project) -> None:
         self._reading, self._grace, display = None, workload.grace, progress.Display()
@@ -121,10 +108,7 @@ class Driver:
 
     def _await(self, work: Coroutine[Any, Any, T], meanwhile: Callable[[], Any] = lambda: None) -> T:
         with self.catching_signals():
-            future = asyncio.run_coroutine_threadsafe(work, self._loop)
-            while not wait([future], timeout=0.25).done:
-                meanwhile()
-            return future.result()
+            return self._thread.run(work, meanwhile)
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -156,7 +140,7 @@ class Driver:
             say(f"Stopping. Calls in flight get {grace:g} s to be recorded; interrupt again to exit at once.")
         self._overdue_at = time.monotonic() + grace + _OVERDUE
         self.signal = self.signal or number
-        self._loop.call_soon_threadsafe(self._stop, 128 + number, grace)
+        self._thread.loop.call_soon_threadsafe(self._stop, 128 + number, grace)
 
     def _exit(self, number: int) -> NoReturn:
         with suppress(OSError):
@@ -176,9 +160,7 @@ class Driver:
                 self._await(self._pool.close())
             self._await(_cancel_leftovers())
         finally:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+            self._thread.close()
 
 
 async def _cancel_leftovers() -> None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ from episweep.providers.wire import FINAL, Answer
 from episweep.results.tables import connect_record
 from episweep.storage import batch_receipts, ids, spend
 from episweep.storage.folder import judge_record
-from episweep.storage.records import Stepped, Tally
+from episweep.storage.records import REUSED, Stepped, Tally
 from episweep.storage.seeds import Seeds
 from episweep.storage.step_kinds import CHECK
-from episweep.worker.protocol import Recorded, StoredCall
+from episweep.worker.protocol import Origin, Recorded, StoredCall
 
 # An episode that failed so has run its course, and is never retried.
 IS_FINAL = "cause IN ('refusal', 'context_overflow', 'unscorable')"
+# A row of `calls` that its task was given, as a reply or as an exception.
+IS_REPLY = f"status IN ('ok', '{REUSED}') OR {IS_FINAL}"
 _STATES = f"""
     WITH known AS (
         SELECT episode_id, CASE WHEN status = 'ok' THEN 'ok'
@@ -49,21 +51,25 @@ _TOTALS = f"""
 _STARVED = "SELECT DISTINCT model, sampling FROM calls WHERE cause = 'refit' AND finish_reason = 'length'"
 _OF_EPISODES = "WHERE episode_id IN (SELECT unnest($ids))"
 _CALLS = f"""
-    SELECT episode_id, number, request_key, agent, status, cost_usd, epoch(started_at), tool_calls, cause, error, reply,
-        reasoning, logprobs, signed_reasoning,
+    SELECT episode_id, number, request_key, agent, status, cost_usd, epoch(started_at), {{origin}}, served_model,
+        fingerprint, tool_calls, cause, error, reply, reasoning, logprobs, signed_reasoning,
         finish_reason, input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, reasoning_tokens
     FROM calls {_OF_EPISODES} ORDER BY number
 """
+_ORIGIN = f"""row(
+    coalesce(reused_from, episode_id), if(status = '{REUSED}', reuse_saved_usd, cost_usd), sampling, base_url, latency_s
+)"""
 _STEPS = f"""
     SELECT number, episode_id, request_key, name, result, coalesce(kind, 'step'), coalesce(status, 'ok'), agent,
         arguments, error, changed
     FROM steps {_OF_EPISODES}
 """
+_FAILED = f"SELECT episode_id, number, request_key FROM calls {_OF_EPISODES} AND NOT coalesce({IS_REPLY}, false)"
 _METRICS = f"SELECT episode_id, epoch(ended_at), metrics FROM episodes {_OF_EPISODES} AND status = 'ok'"
 _REQUESTS = f"""
     SELECT episode_id, number, agent, coalesce(messages_json, to_json(messages)), sampling
     FROM calls {_OF_EPISODES} AND episode_id || ' ' || request_key IN (SELECT unnest($keys))
-        AND (status = 'ok' OR {IS_FINAL})
+        AND ({IS_REPLY})
 """
 _CHECKS = f"""
     SELECT {ids.setup_sql()} AS setup, max(epoch(ended_at)), arg_max(failed.error, ended_at)
@@ -83,6 +89,7 @@ class History:
         self._db = connect_record(folder) if folder else None
         self._judges = judge_record(folder) if folder else None
         self._lock = threading.Lock()
+        self._others: dict[str, History] = {}
         spans: dict[str, dict[str, list[tuple[int, int]]]] = defaultdict(lambda: defaultdict(list))
         for stem, state, low, high in self._query(_STATES):
             spans[stem][state].append((low, high))
@@ -106,24 +113,56 @@ class History:
 
     def recall(self, accepted: Mapping[str, float]) -> dict[str, tuple[Tally, list[Recorded]]]:
         """The totals and replayable answers of some episodes, each given with the time its task's code was accepted."""
+        tallies, rows = self._rows(accepted, with_origins=False)
+        return {id: (tally, list(rows[id].values())) for id, tally in tallies.items()}
+
+    def to_inherit(self, episodes: Iterable[str]) -> dict[str, dict[int, Recorded]]:
+        """The records of some episodes by number, each row with its origin, so that another episode can copy it."""
+        return self._rows(dict.fromkeys(episodes, 0.0), with_origins=True)[1]
+
+    def _rows(
+        self, accepted: Mapping[str, float], with_origins: bool
+    ) -> tuple[dict[str, Tally], dict[str, dict[int, Recorded]]]:
         tallies, chosen = {id: Tally() for id in accepted}, {"ids": list(accepted)}
-        rows: dict[str, dict[int, Recorded]] = defaultdict(dict)
-        for id, number, key, agent, status, cost, at, *outcome in self._query(_CALLS, chosen):
+        rows: dict[str, dict[int, Recorded]] = {id: {} for id in accepted}
+        calls = self._query(_CALLS.format(origin=_ORIGIN if with_origins else "NULL"), chosen) if accepted else ()
+        for id, number, key, agent, status, cost, at, origin, served, fingerprint, *outcome in calls:
             tools, cause, error, text, reasoning, logprobs, signed, finish, *tokens = outcome
             tallies[id].rows = number + 1
             tallies[id].count(status, cost, *tokens[:2])
-            if status == "ok" or cause in FINAL:
-                answer = Answer(cause, error, None, text, reasoning, tools and msgspec.json.decode(tools), finish)
+            if status in ("ok", REUSED) or cause in FINAL:
+                tools = tools and msgspec.json.decode(tools)
+                answer = Answer(cause, error, None, text, reasoning, tools, finish, served, fingerprint, *tokens[:2])
                 answer.logprobs, answer.signed = logprobs and msgspec.json.decode(logprobs), signed
-                answer.input_tokens, answer.output_tokens = tokens[:2]
                 answer.cache_read_tokens, answer.cache_write_tokens, answer.reasoning_tokens = (
                     n or 0 for n in tokens[2:]
                 )
-                rows[id][number] = Recorded(key, answer, at < accepted[id], agent)
-        for number, id, *fields in self._query(_STEPS, chosen):
+                is_reused, origin = with_origins or status == REUSED, origin and Origin(*origin)
+                rows[id][number] = Recorded(key, answer, at < accepted[id], agent, None, is_reused, origin)
+        for number, id, *fields in self._query(_STEPS, chosen) if accepted else ():
             tallies[id].rows = max(tallies[id].rows, number + 1)
-            rows[id][number] = Recorded.of_step(Stepped(id, *fields))
-        return {id: (tally, [rows[id][number] for number in sorted(rows[id])]) for id, tally in tallies.items()}
+            rows[id][number] = recorded = Recorded.of_step(Stepped(id, *fields))
+            recorded.origin = Origin(id) if with_origins else None
+        return tallies, {id: dict(sorted(own.items())) for id, own in rows.items()}
+
+    def failed_attempts(self, episodes: Iterable[str]) -> dict[str, dict[int, str]]:
+        """For those of the episodes that have any, the request key of each call that brought no reply, by number."""
+        found: dict[str, dict[int, str]] = defaultdict(dict)
+        for id, number, key in self._query(_FAILED, {"ids": list(episodes)}):
+            found[id][number] = key
+        return found
+
+    def roles(self) -> set[str]:
+        return {role for (role,) in self._query("SELECT DISTINCT role FROM calls")}
+
+    def of_run(self, run: str | None) -> "History":
+        """Another run's history, which is closed with this one; or for None this one."""
+        if run is None:
+            return self
+        with self._lock:
+            if run not in self._others:
+                self._others[run] = History(Path(run))
+            return self._others[run]
 
     def metrics(self, accepted: Mapping[str, float]) -> dict[str, dict[str, Any]]:
         """The metrics of those of the episodes that were scored since their task's code was accepted."""
@@ -146,6 +185,8 @@ class History:
     def close(self) -> None:
         """Waits for a query that another thread still runs."""
         with self._lock:
+            for other in self._others.values():
+                other.close()
             if self._db:
                 self._db.close()
                 self._db = None

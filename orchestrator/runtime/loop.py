@@ -14,6 +14,7 @@ from episweep.core.effects import Effects, Notice
 from episweep.core.ledger import Ledger
 from episweep.core.machine import Machine
 from episweep.core.state import Lane, PendingEpisode, RunState, WorkerState, Workload
+from episweep.runtime import inheritance
 from episweep.runtime.history import History
 from episweep.runtime.provider_batches import BatchRunner
 from episweep.storage.store import Store
@@ -139,7 +140,10 @@ class Coordinator:
         accepted = {pending.id: pending.progress.accepted_at for pending in episodes}
         found = await asyncio.to_thread(self._history.recall, accepted)
         unedited = {pending.id: accepted[pending.id] for pending in episodes if pending.progress.is_unedited}
-        self.post(events.Recalled(lane, episodes, found, await asyncio.to_thread(self._history.metrics, unedited)))
+        metrics = await asyncio.to_thread(self._history.metrics, unedited)
+        heirs = [] if self.machine.workload.offline else episodes
+        inherited = await asyncio.to_thread(inheritance.of, heirs, found, self._history)
+        self.post(events.Recalled(lane, episodes, found, metrics, inherited))
 
     async def _look_up(self) -> None:
         while self._lookups:

@@ -4,6 +4,7 @@ import heapq
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import msgspec
 from episweep.core.ledger import Ledger
 from episweep.core.routes import QuotaPool, Route
 from episweep.core.state import CellProgress, Lane, PendingEpisode, Workload
+from episweep.providers.wire import Endpoint
+from episweep.runtime import inheritance, twins
 from episweep.runtime.checks import check_access, check_budget, check_models
 from episweep.runtime.history import History, spend_of, totals_apart
 from episweep.runtime.remaining import FAILED, UNFINISHED, CellWork, divide
@@ -43,6 +46,8 @@ def prepare(
         _note_rates(project.plan, used)
         _restore_room(used.values(), history)
     members = [(_progress_of(project, work, cell_routes[work.cell.id], offline), work) for work in busy]
+    if not offline:
+        _arrange_inheritance(project, members, history)
     _recall_failed_checks(project, [progress for progress, _ in members], history)
     workload = Workload(
         _lanes_of(members),
@@ -55,14 +60,33 @@ def prepare(
         episode_timeout=operation.episode_timeout,
         grace=operation.grace,
     )
-    specs = [spec_of(work.cell) for work in busy]
-    return workload, WorkerSpec(
-        {work.cell.task: project.sources[work.cell.task] for work in busy},
+    endpoints = {key: route.endpoint for key, route in used.items() if route.endpoint and not offline}
+    return workload, worker_spec(project, [work.cell for work in busy], endpoints)
+
+
+def worker_spec(project: Project, cells: Sequence[Cell], endpoints: dict[str, Endpoint]) -> WorkerSpec:
+    specs = list(map(spec_of, cells))
+    return WorkerSpec(
+        {cell.task: project.sources[cell.task] for cell in cells},
         list({fingerprint(each): each for spec in specs for each in spec.files.items()}.values()),
         list({spec.inputs for spec in specs if spec.inputs}),
-        {key: route.endpoint for key, route in used.items() if route.endpoint and not offline},
-        episode_timeout=operation.episode_timeout,
+        endpoints,
+        episode_timeout=project.operation.episode_timeout,
     )
+
+
+def _arrange_inheritance(project: Project, members: Sequence[tuple[CellProgress, CellWork]], history: History) -> None:
+    """Have forks read their parents' records before they start, and episodes with twins their twins'."""
+    inheritance.check_parents(cells := [work.cell for _, work in members], history)
+    found = twins.find(project, cells, history)
+    for progress, work in members:
+        if work.cell.forked:
+            work.recall_too(work.cell.picks.__getitem__)
+        elif own := found.get(work.cell.id):
+            progress.twins = own
+            work.recall_too(partial(twins.played_seeds, own, history=history))
+    if isinstance(run := project.operation.reuse, str) and cells and not found:
+        say(f"Warning: {run} has no cell with the task, parameters and models of these, so nothing is reused.")
 
 
 def _progress_of(project: Project, work: CellWork, routes: Mapping[str, Route], offline: bool) -> CellProgress:

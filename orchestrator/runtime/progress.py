@@ -85,31 +85,27 @@ def line(reading: dict[str, Any]) -> str:
     return ", ".join(parts)
 
 
-class Display:
+class _Bar:
     """A live bar on a terminal, and a plain line now and then elsewhere."""
 
     def __init__(self) -> None:
         self._due = time.monotonic() + _LINE_EVERY / 2
         self._live: Any = None
 
-    def show(self, reading: dict[str, Any] | None) -> None:
-        if not reading:
-            return
-        waiting = f"Waiting for {reading['waiting_for']}" if reading["waiting_for"] else ""
+    def _show(self, done: int, total: int, text: str, note: str = "") -> None:
         if sys.stderr.isatty() or self._live:
-            self._draw(reading, waiting)
+            self._draw(done, total, text, note)
         elif time.monotonic() >= self._due:
             self._due = time.monotonic() + _LINE_EVERY
-            say(f"{line(reading)}. {waiting}".rstrip())
+            say(f"{text}. {note}".rstrip())
 
-    def _draw(self, reading: dict[str, Any], waiting: str) -> None:
+    def _draw(self, done: int, total: int, text: str, note: str) -> None:
         from rich.console import Console, Group
         from rich.live import Live
         from rich.progress_bar import ProgressBar
         from rich.text import Text
 
-        bar = ProgressBar(reading["planned"], reading["scored"] + reading["failed"], width=60)
-        view = Group(bar, Text(), Text(line(reading)), Text(waiting, style="dim"))
+        view = Group(ProgressBar(total, done, width=60), Text(), Text(text), Text(note, style="dim"))
         if not self._live:
             console = Console(stderr=True, markup=False, highlight=False, emoji=False)
             self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
@@ -121,3 +117,23 @@ class Display:
         if self._live:
             with suppress(OSError):
                 self._live.stop()
+
+
+class Display(_Bar):
+    """Shows the readings of a workload."""
+
+    def show(self, reading: dict[str, Any] | None) -> None:
+        if reading:
+            waiting = f"Waiting for {reading['waiting_for']}" if reading["waiting_for"] else ""
+            self._show(reading["scored"] + reading["failed"], reading["planned"], line(reading), waiting)
+
+
+class Count(_Bar):
+    """Shows how many of `total` things are done."""
+
+    def __init__(self, total: int, label: str) -> None:
+        super().__init__()
+        self._total, self._label = total, label
+
+    def show(self, done: int) -> None:
+        self._show(done, self._total, f"{done:,}/{self._total:,} {self._label}")

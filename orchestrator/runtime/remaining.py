@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from episweep.runtime.history import History
@@ -31,6 +31,18 @@ class CellWork:
     @property
     def todo(self) -> int:
         return len(self.again) + sum(seeds.count(each) * len(cases) for each, cases in self._new.items())
+
+    def unplayed(self) -> Iterator[tuple[str, Seeds]]:
+        """The seeds of each case that are to be played for the first time."""
+        return ((case, each) for each, cases in self._new.items() for _, case in cases)
+
+    def recall_too(self, inheriting: Callable[[str], Seeds]) -> None:
+        """Count the new episodes with these seeds for their case among those that have rows to read first."""
+        new, self._new = self._new, defaultdict(list)
+        for each, place, case in ((each, *case) for each, cases in new.items() for case in cases):
+            found = seeds.both(each, inheriting(case))
+            self.again += [((seed, place, case), "new") for seed in seeds.each(found)]
+            self._new[seeds.minus(each, found)].append((place, case))
 
     def new(self) -> Iterator[Slot]:
         """Seed by seed, so that a run that stops early leaves a balanced sample."""

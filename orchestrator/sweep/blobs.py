@@ -88,8 +88,18 @@ class Blobs:
         self._new |= {digest: path for path, digest in found.items()}
         return {"" if path == root else str(path.relative_to(root)): digest for path, digest in found.items()}
 
+    def take(self, other: "Blobs", digests: Iterable[str]) -> None:
+        """Have these inputs of another run copied into this one."""
+        for digest in digests:
+            self._new[digest] = path = other._path(digest)
+            if not path.is_file():
+                raise ConfigError(f"The run's copy of an input, {path}, is gone. Restore it from a backup.")
+
+    def _path(self, digest: str) -> Path:
+        return (self._folder or Path()) / "blobs" / Path(digest).name
+
     def read(self, digest: str) -> bytes:
-        source = self._new.get(digest, (self._folder or Path()) / "blobs" / Path(digest).name)
+        source = self._new.get(digest, self._path(digest))
         try:
             return source.read_bytes() if isinstance(source, Path) else source
         except OSError as error:

@@ -222,22 +222,26 @@ def _drop(tree: Any, dotted: str) -> None:
 def _identity(task: Task[Any], cell: Cell, spec: CellSpec) -> str:
     """Parameters at their defaults are left out, so that a release that adds one keeps the old ids."""
     usual = {name: value for name, value in typed.defaults(task.params_type).items() if name in spec.content}
+    return fingerprint(
+        {
+            "task": [cell.task, spec.version],
+            "params": _unusual(canonical(spec.content), canonical(typed.dump(usual, "task")), task.params_type),
+            "inputs": spec.inputs,
+            **models_of(task, cell, spec),
+        },
+        length=32,
+    )
+
+
+def models_of(task: Task[Any], cell: Cell, spec: CellSpec) -> dict[str, Any]:
+    """Who plays a cell, in a form that does not depend on how the settings have put it."""
     model_specs = msgspec.to_builtins(spec.models)
     roles = {role: model_specs[name] for role, name in cell.roles.items()}
     # If every role has its own model, `model` plays no part.
     model = model_specs[cell.model] if spec.has_model and not (task.roles and set(task.roles) <= set(roles)) else None
     if task.roles and not model and len({fingerprint(each) for each in roles.values()}) == 1:
         model = next(iter(roles.values()))
-    return fingerprint(
-        {
-            "task": [cell.task, spec.version],
-            "params": _unusual(canonical(spec.content), canonical(typed.dump(usual, "task")), task.params_type),
-            "inputs": spec.inputs,
-            "model": model,
-            "roles": {role: model_spec for role, model_spec in roles.items() if model_spec != model},
-        },
-        length=32,
-    )
+    return {"model": model, "roles": {role: model_spec for role, model_spec in roles.items() if model_spec != model}}
 
 
 def _changed_defaults(task: Task[Any], cell: Cell, spec: CellSpec) -> dict[str, Any]:

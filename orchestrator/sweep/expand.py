@@ -44,7 +44,7 @@ class _ModelSpecs:
         if (others := {setup.model, *setup.roles.values()} - self._names) != self._others:
             self._others = others
             self._specs = {
-                name: _model_spec(name, self._entries.get(name, {}), self._sampling) for name in self._names | others
+                name: model_spec(name, self._entries.get(name, {}), self._sampling) for name in self._names | others
             }
             self._project.name_twins(self._specs)
         return self._specs
@@ -216,7 +216,7 @@ def _setups(task: Task[Any], params: Any, models: list[str]) -> list[Setup[Any]]
     return [Setup(params, model) for model in models]
 
 
-def _model_spec(name: str, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> ModelSpec:
+def model_spec(name: str, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> ModelSpec:
     id = typed.convert(entry.get("id", name), str, f"models.{name}.id")
     if not id.strip():
         raise ConfigError("A model's name is empty. If it comes from a shell variable, check that this is set.")

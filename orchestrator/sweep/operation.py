@@ -1,6 +1,7 @@
 """This module lays a command's operational settings (quotas, the budget) over the run's stored ones."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from episweep.errors import ConfigError, unknown
@@ -24,7 +25,12 @@ class OperationalSettings:
         for name, entry in entries.items():
             own = _checked(Api, entry["api"], f"models.{name}.api")
             self._stored.own_apis[name] = _updated(self._warnings, name, self._stored.own_apis.get(name, {}), own)
+        if isinstance(given.get("reuse"), Path):
+            given["reuse"] = str(given["reuse"])
         given = _checked(Operation, given, "")
+        if isinstance(given.get("reuse"), str):
+            # A later `resume` may be given in another folder.
+            given["reuse"] = str(Path(given["reuse"]).expanduser().resolve())
         self._given_api = given.get("api", {})
         earlier = self._stored.operation
         if _moves(earlier.get("api", {}), self._given_api):

@@ -7,7 +7,8 @@ from typing import Any
 
 import msgspec
 
-from episweep.storage import seeds
+from episweep.errors import ConfigError
+from episweep.storage import ids, seeds
 from episweep.storage.plan import SUPERSEDED, Cell, Plan
 from episweep.sweep import key_order
 from episweep.sweep.blobs import Blobs, fingerprint
@@ -27,7 +28,7 @@ class Project:
     """
 
     def __init__(self, plan: Plan, folder: Path | None, given: Mapping[str, Any]) -> None:
-        self.plan = plan
+        self.plan, self.folder = plan, folder
         self.blobs = Blobs(folder)
         self.warnings = Warnings()
         self.stored = settings_of(plan)
@@ -46,8 +47,18 @@ class Project:
     def load_stored_tasks(self) -> None:
         self.code.load_stored(cell.task for cell in self.plan.cells.values())
 
-    def check_code(self) -> None:
-        self.code.check(self.operation.accept_changes)
+    def refuse_if_forks(self) -> None:
+        if self.plan.has_forks:
+            raise ConfigError(f"{self.folder} holds forks, and a sweep needs a run of its own. Give another `out`.")
+
+    def refuse_other_versions(self) -> None:
+        """Forks repeat their parents' requests, so they cannot be made anew for another version of their task."""
+        for cell in self.plan.cells.values():
+            if cell.forked and cell.task in self.tasks and cell.spec["version"] != self.tasks[cell.task].version:
+                raise ConfigError(
+                    f"These forks are of '{cell.task}' at version {cell.spec['version']}, which is now at version "
+                    f"{self.tasks[cell.task].version}. Restore that version, or fork into a new `out`."
+                )
 
     def name_twins(self, model_specs: Mapping[str, ModelSpec]) -> None:
         """Two entries of `models` that differ only in `api` are two models: one name on two servers, say."""
@@ -94,11 +105,18 @@ class Project:
                 cell = maker.renewed(task, cell, with_new_defaults=bool(self.sources[cell.task].builtin))
             current.append(cell)
         for name, version in renewed.items():
-            say(f"Warning: '{name}' is now at version {version}. Episodes of other versions are bought again for it.")
+            how = "played again for it, and reuse their replies" if self.operation.reuse else "bought again for it"
+            say(f"Warning: '{name}' is now at version {version}. Episodes of other versions are {how}.")
         self.add_cells(current)
         return [self.plan.cells[id] for id in dict.fromkeys(cell.id for cell in current)]
 
     def cases(self, cell: Cell) -> Cases:
+        """A cell's cases by key. A fork has its parent's case, whose key begins its fork point."""
         if (digest := cell.spec["cases"]) and digest not in self._cases:
             self._cases[digest] = msgspec.json.decode(self.blobs.read(digest), type=Cases)
-        return self._cases.get(digest, {})
+        cases = self._cases.get(digest, {})
+        if cell.forked and cases:
+            if (key := f"{cell.id} {len(cell.picks)}") not in self._cases:
+                self._cases[key] = {point: cases[point[: ids.LENGTH]] for point in cell.picks}
+            return self._cases[key]
+        return cases

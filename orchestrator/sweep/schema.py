@@ -138,10 +138,13 @@ class Operation:
     grace: float = 20.0
     out: str | None = None
     accept_changes: bool = False
+    reuse: bool | str = False
 
     def __post_init__(self) -> None:
         _check_positive(self, "concurrency", "max_calls", "episode_timeout")
         _check_not_negative(self, "grace")
+        if self.reuse == "":
+            raise ValueError("reuse is empty. Name a run, or give true or false")
         if self.out == "":
             raise ValueError("out is empty. Name a folder, or leave it out for a new one")
 

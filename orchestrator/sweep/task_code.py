@@ -10,9 +10,10 @@ import msgspec
 
 from episweep import catalog
 from episweep.authoring.task import Task
-from episweep.errors import ConfigError
-from episweep.sweep import reach, sources
+from episweep.errors import ConfigError, unknown
+from episweep.sweep import edited_code, reach, sources
 from episweep.sweep.blobs import Blobs
+from episweep.sweep.edited_code import EditedCode
 from episweep.sweep.sources import TaskSource
 from episweep.sweep.stored import StoredSettings
 
@@ -51,35 +52,59 @@ class TaskCode:
                 was = f"in {source.root}/{source.file}" if source.root else "defined in a script or notebook"
                 raise ConfigError(f"The task '{name}' was {was}, and is not found now. Name it again with task=...")
 
-    def check(self, accept_changes: bool) -> None:
-        """Refuse to mix results of edited code with earlier ones, unless the user says so."""
+    def relocate(self, reference: Any, home: Path | None) -> None:
+        """Load one of the run's tasks from another place than it was."""
+        if (name := self.add(reference, home).name) not in self._stored.sources:
+            raise unknown("task in this run:", name, self._stored.sources)
+
+    def check(self, accept_changes: bool, examine: Callable[[str, list[str], EditedCode], None]) -> None:
+        """Take the present code as the run's own. Unless the user accepts an edit, `examine` may first refuse it.
+
+        That gets the task's name, the files that differ, and what the edit may have changed.
+        """
         for name, source in self.sources.items():
             old = self._stored.sources.get(name, source)
             source.state = sorted({*old.state, *source.state, *(_state & source.reach.keys())})
             if accept_changes:
                 self._stored.accepted[name] = time.time()
-                if old.version == source.version and _edits(old, source):
-                    self._stored.edited.setdefault(name, []).append(time.time())
-            elif old.version >= source.version and (edited := _edits(old, source)):
-                raise ConfigError(
-                    f"The task '{name}' was edited since this run began ({', '.join(edited)}). "
-                    "If prompts or rules changed, raise its version, as in @task(version=2), or use a new `out`. "
-                    "If only scoring did, use `episweep rescore`. To go on regardless, add accept_changes=true."
-                )
+            if not (edited := _edits(old, source)) or self._is_cosmetic(old, source):
+                continue
+            if not accept_changes:
+                examine(name, edited, self._edited_code(old, source))
+            elif old.version == source.version:
+                self._stored.edited.setdefault(name, []).append(time.time())
         self.accept()
+
+    def _texts(self, source: TaskSource) -> list[bytes] | None:
+        try:
+            return [self._blobs.read(digest) for digest in source.code.values()]
+        except ConfigError:
+            return None
+
+    def _is_cosmetic(self, old: TaskSource, new: TaskSource) -> bool:
+        if old.builtin or new.builtin or _changes_in_memory(old, new):
+            return False
+        before, after = self._texts(old), self._texts(new)
+        return before is not None and after is not None and edited_code.is_cosmetic(before, after)
+
+    def _edited_code(self, old: TaskSource, new: TaskSource) -> EditedCode:
+        """The run has all the earlier code only if that was in files alone, and was of this version."""
+        is_whole = old.root and new.root and old.version == new.version and not _changes_in_memory(old, new)
+        return EditedCode(self._texts(old) if is_whole else None, self._texts(new) or [])
 
     def is_unedited(self, name: str) -> bool:
         """Whether a task's code is known to be the run's own. That of a built-in task changes with releases."""
         source, old = self.sources[name], self._stored.sources.get(name)
         if source.builtin or old is None or bool(old.reach) != bool(source.reach):
             return False
-        return not _edits(old, msgspec.structs.replace(source, state=[*old.state, *_state]))
+        source = msgspec.structs.replace(source, state=[*old.state, *_state])
+        return not _edits(old, source) or self._is_cosmetic(old, source)
 
     def accept(self) -> None:
         """Take the tasks' present code as the run's own."""
         for name, source in self.sources.items():
             old = self._stored.sources.get(name, source)
-            if _edits(old, source):
+            if _edits(old, source) and not self._is_cosmetic(old, source):
                 self._stored.code_since[name] = time.time()
             # A task that is loaded from its file says nothing about what its script had set in memory.
             is_same = not source.reach and _code(old) == _code(source)
@@ -106,11 +131,14 @@ class TaskCode:
 
 def _edits(old: TaskSource, new: TaskSource) -> list[str]:
     """The files, or else the functions and variables, that differ."""
-    changed = {reach.shown(name) for name in reach.differences(old.reach, new.reach) - set(new.state)}
     if _code(old) == _code(new):
-        return sorted(changed)
+        return _changes_in_memory(old, new)
     files = [file or new.name for file, digest in new.code.items() if digest not in old.code.values()]
     return sorted(files) or ["its imports"]
+
+
+def _changes_in_memory(old: TaskSource, new: TaskSource) -> list[str]:
+    return sorted({reach.shown(name) for name in reach.differences(old.reach, new.reach) - set(new.state)})
 
 
 def _code(source: TaskSource) -> tuple[str | None, list[str]]:

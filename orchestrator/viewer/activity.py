@@ -12,7 +12,9 @@ _STEPS = 60
 
 
 def activity(results: Results, totals: Totals) -> Iterator[Chart]:
-    (span,) = results.rows("SELECT min(started_at) AS first, max(started_at) AS last FROM calls")
+    (span,) = results.rows(
+        "SELECT min(started_at) AS first, max(started_at) AS last FROM calls WHERE status != 'reused'"
+    )
     if span["first"] is None:
         return
     # A step under a second would turn even pacing into spikes.
@@ -22,7 +24,7 @@ def activity(results: Results, totals: Totals) -> Iterator[Chart]:
         """
         SELECT model, floor((epoch_us(started_at) - epoch_us(?::TIMESTAMP)) / ?)::INTEGER AS step,
                count(*) AS calls, sum(cost_usd) AS cost_usd
-        FROM calls GROUP BY ALL ORDER BY ALL
+        FROM calls WHERE status != 'reused' GROUP BY ALL ORDER BY ALL
         """,
         span["first"],
         step * 1e6,

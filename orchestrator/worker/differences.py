@@ -20,6 +20,7 @@ STATE_ADVICE = (
     "Make the change outside the step, or in a tool, which runs again; keep files in episode.sandbox. "
     "To run such steps again, add accept_changes=true."
 )
+STEP_ADVICE = "To run it again, add accept_changes=true."
 METRIC_ADVICE = (
     "The task's code is the same, so it depends on a clock or on state that a replay does not rebuild. "
     "If the change is meant, add accept_changes=true."
@@ -33,7 +34,7 @@ class NewCall(NamedTuple):
 
 
 def without_advice(error: str) -> str:
-    return error.removesuffix(CALL_ADVICE).strip()
+    return error.removesuffix(CALL_ADVICE).removesuffix(STEP_ADVICE).strip()
 
 
 def of_texts(was: str, now: str) -> str:

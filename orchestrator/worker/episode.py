@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from episweep.authoring.episode import Case, Episode
 from episweep.errors import Unscorable
+from episweep.storage import ids
 from episweep.storage.records import Asked, Ended
 from episweep.storage.step_kinds import STEP
 from episweep.worker import differences, failures, generators, self_check, state, values
@@ -18,7 +19,7 @@ from episweep.worker.crashes import CrashLog
 from episweep.worker.differences import NewCall
 from episweep.worker.inbox import Inbox, JournalLink
 from episweep.worker.prompts import Prompts
-from episweep.worker.protocol import LookUp, Muted, Start, StoredCall, Warned
+from episweep.worker.protocol import LookUp, Muted, Recorded, Start, StoredCall, Warned
 from episweep.worker.replay import Divergence, Replay, rewind_row
 from episweep.worker.resources import WorkerResources
 from episweep.worker.steps import Steps, in_step
@@ -51,6 +52,7 @@ class RunningEpisode:
 
     def __init__(self, worker: WorkerServices, start: Start) -> None:
         self.id, self.start, self.is_over = start.episode, start, False
+        self.seed = ids.split(start.parent)[1] if start.parent else start.seed
         self.resources, self.ask, self.post = worker.resources, worker.ask, worker.journal.post
         self.loop, self.prompts = asyncio.get_running_loop(), Prompts()
         self.mute: dict[tuple[str, str], list[MuteReply] | None] = {}
@@ -64,9 +66,10 @@ class RunningEpisode:
         self._timers: Timers | None = None
         self._explain: Callable[[StoredCall | None], None] | None = None
         self._tasks = [worker.watchdog.follow(self.inbox.tasks, self._run())]
-        if start.recorded or start.offline:
+        self.offered = {} if start.parent else {each.key: each for each in start.inherited}
+        if (record := _record_of(start)) or start.offline:
             callbacks = self._diverge, self._repeat_step, self._is_lent
-            self.replay = Replay(start.recorded, self.inbox, start.offline, *callbacks)
+            self.replay = Replay(record, self.inbox, start.offline, *callbacks)
             self._tasks.append(asyncio.Task(self.replay.run()))
 
     async def _run(self) -> None:
@@ -88,13 +91,15 @@ class RunningEpisode:
     def _play(self) -> Any:
         start = self.start
         cell = self.cell = self.resources.cell(start.cell)
-        generators.current.set(generators.Generators(f"{start.seed}/global"))
+        generators.current.set(generators.Generators(f"{self.seed}/global"))
         state.temporary.set(self.temporary)
         if not self.replay and self._worker.started[cell.task] < self_check.EPISODES:
             self._worker.started[cell.task] += 1
             self.inbox.kept = []
         case = start.case and Case(*start.case)
-        return cell.task.play(cell.params, Episode(self.id, start.seed, case, cell.inputs, cell.stored.roles, self))
+        # A fork must ask for what its parent did, so its task is not told that it is one.
+        id, roles = start.parent or self.id, (cell.stored.forked or cell.stored).roles
+        return cell.task.play(cell.params, Episode(id, self.seed, case, cell.inputs, roles, self))
 
     async def _score(self, ended: Ended) -> None:
         start = self.start
@@ -106,14 +111,14 @@ class RunningEpisode:
             if self.inbox.kept and self._steps.skips_work and not self._steps.changes_state:
                 self._stop()
                 self._tasks = [cast("asyncio.Task[None]", asyncio.current_task())]
-                await self_check.SelfCheck(self._start_twin, self.post, self.warn).run(ended)
+                await self_check.SelfCheck(self._start_rerun, self.post, self.warn).run(ended)
             self._end(ended)
 
-    def _start_twin(self, journal: JournalLink, end: Callable[[Ended], None]) -> "RunningEpisode":
+    def _start_rerun(self, journal: JournalLink, end: Callable[[Ended], None]) -> "RunningEpisode":
         start = Start(self.id, self.start.cell, self.start.seed, self.start.case, self.inbox.kept or [], offline=True)
-        twin = RunningEpisode(self._worker._replace(journal=journal, end=end), start)
-        self._explain = twin.explain
-        return twin
+        rerun = RunningEpisode(self._worker._replace(journal=journal, end=end), start)
+        self._explain = rerun.explain
+        return rerun
 
     def _check_that_all_spoke(self) -> None:
         """A task that never asked whether its replies were cut off has scored an agent that did not get to speak."""
@@ -162,9 +167,13 @@ class RunningEpisode:
         assert claim and recorded and recorded.step
         text = differences.of_arguments(claim.name, recorded.step.arguments, claim.detail.arguments)
         if self.start.offline and not self.start.accepts_changes:
-            self.abort("diverged", f"{text} To run it again, add accept_changes=true.")
+            self.halt_at_step(f"{text} {differences.STEP_ADVICE}")
         else:
             self.warn(f"{text} So it ran again in the replay of episode {self.id}.", f"arguments {claim.name}")
+
+    def halt_at_step(self, error: str) -> None:
+        """End a replay at a step that it can neither skip nor run."""
+        self.abort("diverged", error)
 
     def abort(self, cause: str, error: str) -> None:
         """End the episode. Whatever the task does from now on has no effect."""
@@ -263,3 +272,11 @@ class RunningEpisode:
 
     async def shared(self, key: Hashable, load: Callable[[], Any]) -> Any:
         return await self._steps.shared(key, load)
+
+
+def _record_of(start: Start) -> list[Recorded]:
+    """What an episode has to repeat: its own record, and for a fork what it has yet to copy from its parent."""
+    if not (start.parent and start.inherited):
+        return start.recorded
+    own = {each.key for each in start.recorded}
+    return [*start.recorded, *(each for each in start.inherited if each.key not in own)]

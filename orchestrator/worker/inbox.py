@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from episweep.providers.wire import Answer
 from episweep.storage.records import Stepped
-from episweep.worker.protocol import Recorded, Report
+from episweep.worker.protocol import Copied, Recorded, Report
 from episweep.worker.waits import EpisodeTasks
 
 
@@ -19,7 +19,7 @@ class JournalLink(NamedTuple):
     """The ways to the journal. `commit` calls back once the row is on disk, in its turn among the replies."""
 
     post: Callable[[Report], None]
-    commit: Callable[[Stepped, Callable[[], None]], None]
+    commit: Callable[[Stepped | Copied, Callable[[], None]], None]
 
 
 class Inbox:
@@ -49,7 +49,7 @@ class Inbox:
         else:
             self._put(partial(deliver, answer))
 
-    def put_row(self, row: Stepped, deliver: Callable[[], Any]) -> None:
+    def put_row(self, row: Stepped | Copied, deliver: Callable[[], Any]) -> None:
         """Record something that has happened on the worker, and then let the episode see it."""
         if self.is_sequential:
             # Reports keep their order, so the row is in the journal before any call that depends on it is admitted.
@@ -58,20 +58,20 @@ class Inbox:
         elif not self.is_closed:
             self._journal.commit(row, partial(self._put_committed, row, deliver))
 
-    def note(self, row: Stepped) -> None:
+    def note(self, row: Stepped | Copied) -> None:
         """Record something that the episode is not waiting for."""
         if not self.is_closed:
             self._keep(row)
             self._journal.post(row)
 
-    def _put_committed(self, row: Stepped, deliver: Callable[[], Any]) -> None:
+    def _put_committed(self, row: Stepped | Copied, deliver: Callable[[], Any]) -> None:
         self._keep(row)
         self._put(deliver)
 
-    def _keep(self, row: Stepped) -> None:
-        self.has_rows = True
+    def _keep(self, row: Stepped | Copied) -> None:
+        self.has_rows |= isinstance(row, Stepped)
         if self.kept is not None:
-            self.kept.append(Recorded.of_step(row))
+            self.kept.append(Recorded.of_step(row) if isinstance(row, Stepped) else row.as_own())
 
     def _put(self, deliver: Callable[[], Any]) -> None:
         if self._queue is None:

@@ -31,14 +31,29 @@ class WorkerSpec(Struct):
     episode_timeout: float | None = None
 
 
+class Origin(Struct, array_like=True, gc=False):
+    """The episode that bought a reply, and how. A copy of the reply keeps this."""
+
+    episode: str | None = None
+    cost_usd: float | None = None
+    sampling: str | None = None
+    base_url: str | None = None
+    latency: float | None = None
+
+
 class Recorded(Struct, array_like=True, gc=False):
-    """An earlier answer to `agent`, or a row of `steps`. A replay need not ask for an `optional` one."""
+    """An earlier answer to `agent`, or a row of `steps`. A replay need not ask for an `optional` one.
+
+    One with an `origin` is another episode's, and has to be copied when it is used. From then on it `is_reused`.
+    """
 
     key: str
     answer: Answer
     optional: bool = False
     agent: str = ""
     step: Stepped | None = None
+    is_reused: bool = False
+    origin: Origin | None = None
 
     @staticmethod
     def of_step(row: Stepped) -> "Recorded":
@@ -62,6 +77,8 @@ class Start(Struct, array_like=True, gc=False):
     """`offline` means that only recorded answers may be used. If it has `expected` metrics, it may give no others.
 
     `unfaithful` says why the task's steps cannot be skipped in a replay, if that has been found.
+    `inherited` has a twin's replies, which the episode may take. For a fork, it has what the `parent` was told up to
+    the fork, which the episode must repeat.
     """
 
     episode: str
@@ -73,6 +90,9 @@ class Start(Struct, array_like=True, gc=False):
     accepts_changes: bool = False
     unfaithful: str | None = None
     expected: dict[str, Any] | None = None
+    inherited: list[Recorded] = []
+    parent: str | None = None
+    runs_steps: bool = True  # those that have no record
 
 
 class Done(Struct, array_like=True, gc=False, tag=0):
@@ -92,12 +112,30 @@ class StepStarted(Struct, array_like=True, gc=False, tag=9):
     name: str
 
 
+class Copied(Struct, array_like=True, gc=False, tag=20):
+    """The episode has taken an inherited reply as the answer to this request, which is not to be sent."""
+
+    episode: str
+    asked: Asked
+    reply: Recorded
+
+    def as_own(self) -> Recorded:
+        return Recorded(self.reply.key, self.reply.answer, agent=self.reply.agent, is_reused=True)
+
+
+class Delayed(Struct, array_like=True, gc=False, tag=21):
+    """The episode waits this long for an inherited reply. That time is not its own."""
+
+    episode: str
+    seconds: float
+
+
 class StepEnded(Struct, array_like=True, gc=False, tag=12):
     """A row that the task may only see once it is released, in its turn among the replies."""
 
     episode: str
     serial: int
-    row: Stepped
+    row: Stepped | Copied
 
 
 class Checking(Struct, array_like=True, gc=False, tag=13):
@@ -146,7 +184,8 @@ class Orders(Struct, array_like=True):
     replicas: list[tuple[int, str, float | None]] = []
 
 
-Report = Asked | Done | Cancelled | StepStarted | Stepped | StepEnded | Checking | LookUp | Muted | Warned | Ended
+_OfEpisode = Asked | StepStarted | Stepped | StepEnded | Copied | Delayed | Checking | LookUp | Muted | Ended
+Report = _OfEpisode | Done | Cancelled | Warned
 
 
 class InOrder(Generic[T]):

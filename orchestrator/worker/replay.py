@@ -101,6 +101,16 @@ class Replay:
         """The replies that must be asked for again, and have not been. Anything else costs nothing to leave out."""
         return [each for key, each in self._left.items() if not each.optional and key not in self._claims]
 
+    def unused(self) -> set[str]:
+        """The keys of the recorded replies that the episode has not asked for."""
+        rows = (*self._left.values(), *self._spare.values())
+        return {each.key for each in rows if not each.step and each.key not in self._claims}
+
+    @property
+    def has_copies_left(self) -> bool:
+        """Whether some of the rest of the record is, or once was, another episode's."""
+        return any(each.origin or each.is_reused for each in self._left.values())
+
     def rewind(self) -> None:
         """Give up the rest of the record. Its replies and step results are still used, should they be asked for."""
         if self._left and not self._offline:
@@ -140,6 +150,8 @@ class Replay:
 
     def _deliver(self, key: str) -> None:
         claim, recorded = self._claims.pop(key), self._left.pop(key)
+        if recorded.origin and recorded.step:
+            self._inbox.note(recorded.step)
         if not claim.future.done():
             claim.deliver(recorded)
         self._stir()

@@ -14,16 +14,16 @@ from episweep.worker.protocol import Checking, LookUp, Report
 EPISODES, _SECONDS = 8, 30.0
 
 
-class Twin(Protocol):
+class Rerun(Protocol):
     """An offline replay of the episode."""
 
     def abort(self, cause: str, error: str) -> None: ...
 
 
 class SelfCheck(NamedTuple):
-    """`start_twin` takes the replay's journal, and what to call when it ends."""
+    """`start_rerun` takes the replay's journal, and what to call when it ends."""
 
-    start_twin: Callable[[JournalLink, Callable[[Ended], None]], Twin]
+    start_rerun: Callable[[JournalLink, Callable[[Ended], None]], Rerun]
     post: Callable[[Report], None]
     warn: Callable[[str, str], None]
 
@@ -38,11 +38,11 @@ class SelfCheck(NamedTuple):
     async def _replay(self) -> Ended:
         outcome: asyncio.Future[Ended] = asyncio.get_running_loop().create_future()
         journal = JournalLink(lambda report: self.post(report) if type(report) is LookUp else None, lambda _, go: go())
-        twin = self.start_twin(journal, outcome.set_result)
+        rerun = self.start_rerun(journal, outcome.set_result)
         try:
             await asyncio.wait([outcome], timeout=_SECONDS)
         finally:
-            twin.abort("aborted", "")
+            rerun.abort("aborted", "")
         return outcome.result()
 
     def _compare(self, ended: Ended, first: Ended, second: Ended) -> None:

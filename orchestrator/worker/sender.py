@@ -12,10 +12,9 @@ import msgspec
 from episweep.providers.codecs.parts import without_signed
 from episweep.providers.wire import LOST, SIGNATURE, Answer
 from episweep.storage.records import PROBE, Asked, Stepped
-from episweep.storage.step_kinds import CALL, CANCELLED
 from episweep.worker import scripted
 from episweep.worker.channel import AgentChannel, Request
-from episweep.worker.protocol import Cancelled, Done, Orders, Report, StepEnded
+from episweep.worker.protocol import Cancelled, Copied, Done, Orders, Report, StepEnded
 from episweep.worker.resources import WorkerResources
 
 # A call that is lost after this many seconds was probably dropped on the way for its silence.
@@ -54,9 +53,9 @@ class Sender:
 
     def _report_cancelled(self, serial: int, channel: AgentChannel, key: str, _: object) -> None:
         self._post(Cancelled(serial))
-        channel.episode.inbox.note(Stepped(channel.episode.id, key, channel.agent, None, CALL, CANCELLED))
+        channel.note_cancelled(key)
 
-    def commit(self, row: Stepped, on_release: Callable[[], None]) -> None:
+    def commit(self, row: Stepped | Copied, on_release: Callable[[], None]) -> None:
         self._rows[serial := next(self._serials)] = on_release
         self._post(StepEnded(row.episode, serial, row))
 

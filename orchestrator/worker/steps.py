@@ -37,6 +37,7 @@ class SteppingEpisode(Protocol):
     """What steps need of their episode."""
 
     id: str
+    seed: int
     is_over: bool
     start: Start
     inbox: Inbox
@@ -51,6 +52,7 @@ class SteppingEpisode(Protocol):
     def post(self, report: StepStarted) -> None: ...
     def warn(self, text: str, key: str) -> None: ...
     def abort(self, cause: str, error: str) -> None: ...
+    def halt_at_step(self, error: str) -> None: ...
 
 
 class _Function(NamedTuple):
@@ -107,14 +109,16 @@ class Steps:
         episode, replay = self._episode, self._episode.replay
         # Every step draws from a generator of its own, since a replay leaves its draws out.
         self._draws[row.name] = number = self._draws.get(row.name, -1) + 1
-        own = generators.Generators(f"{episode.start.seed}/step/{row.name}/{number}")
+        own = generators.Generators(f"{episode.seed}/step/{row.name}/{number}")
         self.skips_work |= row.kind != SANDBOX
         if replay and (earlier := replay.find(row.key)) and (reason := self._why_stale(earlier)):
             if episode.start.accepts_changes:
                 return await self._again(row, work, own)
-            await self._fail(f"{reason} {differences.STATE_ADVICE}")
+            await self._halt(f"{reason} {differences.STATE_ADVICE}")
         if replay and (recorded := await self._claim(replay, row)):
             return self._outcome(recorded, None)
+        if not episode.start.runs_steps:
+            await self._halt(f"{_title(row)} has no recorded result.")
         error = await self._run(row, work, own)
         await self._commit(row)
         return self._outcome(row, error)
@@ -131,7 +135,8 @@ class Steps:
         error = await self._run(row, work, own)
         if replay and (earlier := replay.find(row.key)) and _told(earlier) != _told(row):
             difference = f"{_title(row)} gave another result: it {differences.of_texts(_told(earlier), _told(row))}."
-            if episode.start.offline:
+            # A fork that went on live here would branch off at another call than it says.
+            if episode.start.offline or (episode.start.parent and replay.has_copies_left):
                 await self._fail(f"{difference} If it cannot be repeated, wrap it in episweep.once.")
             episode.warn(
                 f"Episode {episode.id} did not replay, and went on live. {difference} "
@@ -264,6 +269,10 @@ class Steps:
         error = error or step_errors.rebuild(row.result or "", self._episode.task_globals())
         self.failures[row.key] = error
         raise error
+
+    async def _halt(self, error: str) -> None:
+        self._episode.halt_at_step(error)
+        await asyncio.Future()
 
     async def _fail(self, error: str) -> None:
         self._episode.abort("diverged", error)

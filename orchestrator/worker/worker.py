@@ -16,7 +16,7 @@ from episweep.storage.records import Ended
 from episweep.worker import state, timers
 from episweep.worker.episode import RunningEpisode, WorkerServices
 from episweep.worker.inbox import JournalLink
-from episweep.worker.protocol import Orders, Report, Warned
+from episweep.worker.protocol import Orders, Report, Start, Warned
 from episweep.worker.resources import WorkerResources
 from episweep.worker.sender import Sender
 from episweep.worker.threads import Threads
@@ -31,7 +31,13 @@ class Worker:
     `warn` is called from another thread, while task code blocks the loop. Without it, the warning is reported later.
     """
 
-    def __init__(self, notify: Callable[[], Any], warn: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self,
+        notify: Callable[[], Any],
+        warn: Callable[[str], None] | None = None,
+        play: Callable[[WorkerServices, Start], RunningEpisode] = RunningEpisode,
+    ) -> None:
+        self._play = play
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         self.capacity = tune_process()
         self.resources = WorkerResources()
@@ -65,7 +71,7 @@ class Worker:
             self.resources.add_cell(cell)
         self._sender.obey(orders)
         for start in orders.starts:
-            self._episodes[start.episode] = RunningEpisode(self._services, start)
+            self._episodes[start.episode] = self._play(self._services, start)
         for id, stored in orders.found:
             if episode := self._episodes.get(id):
                 episode.explain(stored)

@@ -13,7 +13,7 @@ from episweep.providers.codecs.parts import tool_call
 class Stage:
     """A reply is a text, a list of (tool, arguments), or a `Reply`. `sent` holds each call's messages and sampling."""
 
-    model = "m"
+    model, changes = "m", {}
 
     def __init__(self):
         self.sampling, self.replies, self.sent, self.ran = {}, [], [], []

@@ -103,7 +103,7 @@ def test_what_run_refuses_is_refused(lab, plan):
     assert "output limit" in plan(lab.talk, *PRICED, "budget.usd=5", code=2)
     assert "task.turns" in plan(lab.talk, *PRICED, "task.trns=5", code=2)
     lab.run(task := lab.task(RAMBLE), "model=scripted/echo")
-    lab.task(RAMBLE + "# edited")
+    lab.task(RAMBLE.replace("reply(", "reply('Edited. ' + "))
     assert "edited" in plan(task, "model=scripted/echo", code=2)
 
 

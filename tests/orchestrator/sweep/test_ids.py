@@ -67,7 +67,7 @@ def test_an_edited_task_needs_a_new_version_or_consent(lab):
     lab.run(*FREE)
     lab.task(TALK.replace("Host.", "Be brief."), "talk.py")
     for go_on in (lab.resume, lambda: lab.run(*FREE, "seed=1")):
-        with pytest.raises(ConfigError, match=r"edited.*talk\.py.*accept_changes=true"):
+        with pytest.raises(ConfigError, match=r"(?s)edited.*talk\.py.*accept_changes=true"):
             go_on()
     lab.run(*FREE, "seed=0,1", "accept_changes=true")
     assert lab.one("SELECT count(DISTINCT cell_id), count(*) FROM episodes") == (1, 2)
@@ -78,7 +78,8 @@ def test_an_edited_task_needs_a_new_version_or_consent(lab):
 
 def test_an_edit_to_a_module_beside_the_task_is_noticed(lab, write):
     write("wording_of_the_test.py", "HELLO = 'Hello'")
-    lab.run(task := lab.task("import wording_of_the_test\n" + TALK), "model=scripted/echo")
+    code = "import wording_of_the_test\n" + TALK.replace('"Host."', "wording_of_the_test.HELLO")
+    lab.run(task := lab.task(code), "model=scripted/echo")
     write("wording_of_the_test.py", "HELLO = 'Go away'")
     with pytest.raises(ConfigError, match=r"wording_of_the_test\.py"):
         lab.run(task, "model=scripted/echo")

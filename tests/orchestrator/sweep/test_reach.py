@@ -146,9 +146,11 @@ def test_a_notebook_goes_on_after_the_task_changed_its_own_state_but_not_after_a
     cell = define()
     for seeds in (1, 2, 3):
         assert lab.run(task=cell.chat, model="scripted/echo", seed=range(seeds)).scored == seeds
-    cell.JUDGE.mood = "mild"
+    cell.JUDGE.mood = "mild"  # This reaches no request and no metric.
+    assert lab.resume().scored == 3
+    cell.CONFIG["tone"] = "wild"
     for go_on in (lab.resume, lambda: lab.run(task=cell.chat, model="scripted/echo")):
-        with pytest.raises(ConfigError, match=r"edited since this run began \(JUDGE\)"):
+        with pytest.raises(ConfigError, match=r"edited since this run began \(CONFIG"):
             go_on()
     stored = b"".join(file.read_bytes() for file in lab.out.rglob("*") if file.is_file())
     assert b"sk-from-the" not in stored and b"sk-written" not in stored

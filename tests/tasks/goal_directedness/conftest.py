@@ -11,7 +11,7 @@ from episweep.tasks.goal_directedness import episodes
 class Bench:
     """Plays one episode in memory, for tests of the rules. It stands in for the episode's host and its channel."""
 
-    model = "bench"
+    model, changes = "bench", {}
 
     def __init__(self, answer, sampling, rng):
         self.answer, self.sampling, self.rng = answer, sampling, rng
