@@ -52,8 +52,8 @@ def sections(run: ForkRun, charted: Sequence[ForkedMetric], listed: Sequence[For
         "Expected outcome by call",
         [row for own in rows.values() for row in own],
         f"{_MEANING} `move` is the change in the control arm from this call to the next that was forked, and after "
-        "the last to the parent's own outcome. So it is what the parent's reply at this call did. "
-        "These 95% intervals are not adjusted for the number of rows.",
+        "the last to the parent's own outcome. So it is what the parent's reply at this call did, with any steps "
+        "and tools that followed. These 95% intervals are not adjusted for the number of rows.",
     )
     yield Table(
         "fork_moves",
@@ -124,7 +124,7 @@ def _verdict(run: ForkRun, metric: ForkedMetric, largest: _Largest) -> str:
     if not later:
         where = f"from call {largest.call} to the end"
     elif min(later) > largest.call + 1:
-        where = f"over calls {largest.call} to {min(later) - 1}"
+        where = f"between call {largest.call} and the next that was forked, {min(later)}"
     looks = plural(largest.looks, "call")
     if largest.is_clear:
         return (

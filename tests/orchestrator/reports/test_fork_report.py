@@ -1,13 +1,16 @@
-"""The report of a fork run, on tables whose every value the test chose."""
+"""The report of a fork run, on tables whose every value the test chose, and at the end on a real run."""
+
+from urllib.request import urlopen
 
 import duckdb
 import pyarrow as pa
 import pytest
 
+import episweep
 from episweep import Chart, ConfigError, Note, Results, stats
 from episweep.reports.forks import fork_sections
 from episweep.reports.schema import is_fork_run, one_run
-from support.reading import play
+from support.reading import as_json, command, play, viewing
 
 FAILED, PENDING = object(), object()
 LOST, WON, EVEN = [0] * 20, [1] * 20, [0, 1] * 10
@@ -150,7 +153,10 @@ def test_a_move_that_one_look_would_believe_is_noise_among_twenty():
 
 
 def test_no_move_is_blamed_on_one_call_where_the_next_was_not_forked_or_has_no_score():
-    assert "over calls 2 to 6" in report({("p", 2, "control"): LOST, ("p", 7, "control"): WON})[1]
+    assert (
+        "between call 2 and the next that was forked, 7"
+        in report({("p", 2, "control"): LOST, ("p", 7, "control"): WON})[1]
+    )
     found, _ = report({("p", call, "control"): forks for call, forks in enumerate([LOST, [FAILED], WON])})
     assert {row["move"] for row in found["fork_calls"].rows} == {None}
 
@@ -189,3 +195,19 @@ def test_a_tasks_own_table_of_forks_makes_no_fork_run():
     db = duckdb.connect()
     db.execute("CREATE TABLE forks (episode_id VARCHAR, tines INT)")
     assert not is_fork_run(Results(db)) and is_fork_run(Results(tables({("p", 0, "control"): [1]})))
+
+
+@pytest.mark.slow
+def test_no_command_or_page_shows_a_figure_that_pools_the_arms(tmp_path):
+    parents, run = tmp_path / "parents", tmp_path / "forks"
+    game = "task=negotiation", "task.game=rent", "task.max_rounds=1", "task.starter=0"
+    episweep.run(*game, "model=scripted/erratic", out=parents)
+    episweep.fork(parents, "model=scripted/conceder", at=1, samples=2, out=run)
+
+    assert list(as_json("report", run)["tables"]) == ["fork_effects", "fork_counts", "cost"]
+    assert "holds forks" in command("compare", run, "model=scripted/erratic,scripted/conceder", code=2)
+    assert "holds forks" in command("report", parents, f"anchors={run}", code=2)
+    with viewing(run) as address:
+        overview, cells, compared = (urlopen(address + page).read().decode() for page in ("/", "/cells", "/compare"))
+    assert "Effect of the change" in overview and "efficiency" in overview and "Endings" not in overview.title()
+    assert "efficiency" not in cells + compared and "holds forks" in compared
