@@ -11,6 +11,7 @@ burst comes on top of the quota, so a short sweep can pass 100%.
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from subprocess import DEVNULL
 from typing import Any
@@ -34,9 +35,11 @@ class Scenario:
     unit: str = "rpm"
     limits: tuple[int, ...] = (RPM,)
     server: dict[str, Any] = field(default_factory=dict)
+    runs: int = 1
 
 
 SILENT, BARE = {"headers": False}, {"headers": False, "retry_after": None}
+SHARED = "api.share=benchmark-{port}"
 CHANGING = (RPM, RPM // 3, RPM)
 SCENARIOS = {
     "rpm": Scenario("Stated api.rpm", 0.95, 0.01, (f"api.rpm={RPM}",), server=SILENT),
@@ -45,6 +48,9 @@ SCENARIOS = {
     "bare-429": Scenario("Bare 429s", 0.80, 0.05, server=BARE),
     "changing": Scenario("Drops and rises, with headers", 0.90, 0.03, limits=CHANGING),
     "changing-429": Scenario("Drops and rises, bare 429s", 0.80, 0.05, limits=CHANGING, server=BARE),
+    "share": Scenario("Two runs, stated", 0.90, 0.01, (SHARED, f"api.rpm={RPM}"), server=SILENT, runs=2),
+    "share-headers": Scenario("Two runs, from headers", 0.90, 0.01, (SHARED,), runs=2),
+    "share-429": Scenario("Two runs, bare 429s", 0.90, 0.01, (SHARED,), server=BARE, runs=2),
 }
 
 
@@ -53,16 +59,20 @@ def play(scenario: Scenario, seconds: float, overrides: Sequence[str]) -> list[F
     calls = sum(scenario.limits) * seconds / 60 / (TOKENS_A_CALL if unit == "tpm" else 1)
     settings = {"latency": 0.3, "jitter": 0.5, "words": 60, "output_tokens": 80, unit: first, **scenario.server}
     with harness.scratch() as folder, harness.billing_server(**settings) as server:
-        sweep = [f"task.turns={TURNS}", f"seed=range({max(1, round(calls / TURNS))})", "out=run"]
-        command = [*EPISWEEP, "run", *DIALOGUE, *sweep, *server.overrides(), *scenario.overrides, *overrides]
-        with harness.started(command, cwd=folder, stdout=DEVNULL) as process:
-            harness.wait_for(process, lambda: server.ledger()["billed"])
+        sweep = [f"task.turns={TURNS}", f"seed=range({max(1, round(calls / TURNS / scenario.runs))})"]
+        own = [override.format(port=server.port) for override in scenario.overrides]
+        command = [*EPISWEEP, "run", *DIALOGUE, *sweep, *server.overrides(), *own, *overrides]
+        with ExitStack() as stack:
+            commands = ([*command, f"out=run{number}"] for number in range(scenario.runs))
+            processes = [stack.enter_context(harness.started(each, cwd=folder, stdout=DEVNULL)) for each in commands]
+            harness.wait_for(processes[0], lambda: server.ledger()["billed"])
             marks = [server.ledger()["first_at"]]
             for limit in later:
                 time.sleep(max(0, marks[-1] + seconds - time.time()))
                 server.configure(**{unit: limit})
                 marks.append(time.time())
-            harness.check(process)  # also that no episode failed
+            for process in processes:
+                harness.check(process)  # also that no episode failed
         ledger, requests = server.ledger(), server.requests()
     spans = list(zip(scenario.limits, marks, [*marks[1:], ledger["last_at"]], strict=True))
     allowed = [limit / 60 * (end - start) for limit, start, end in spans]

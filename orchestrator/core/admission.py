@@ -10,6 +10,7 @@ from episweep.core.effects import Context
 from episweep.core.episodes import Episodes
 from episweep.core.health import ModelState
 from episweep.core.ledger import Ledger
+from episweep.core.quota import MOST_WAITING
 from episweep.core.replicas import Replica, ReplicaSet
 from episweep.core.routes import QuotaPool, Route
 from episweep.core.state import Call, CallState, Lane, WorkerState
@@ -17,7 +18,6 @@ from episweep.storage.records import Sent
 from episweep.worker.protocol import replica_key
 
 _Queue = list[tuple[int, int, Call]]
-_MOST_WAITING = 256
 # A new worker can be slow to send. Grants would pile up there meanwhile, and then leave in one burst.
 _WARM_UP = 3.0
 # A probe of a dropped replica holds up the call that carries it, so it gets only this many seconds.
@@ -74,14 +74,13 @@ class Admission:
 
     def room(self, lane: Lane) -> int:
         """How many more episodes the lane should start: enough that its quotas never idle, and no more."""
-        room, warming = _MOST_WAITING, sum(map(len, self._warming.values()))
+        room, warming = MOST_WAITING, sum(map(len, self._warming.values()))
         for route in lane.routes:
             if self.held.get(route) and route.health.state is not ModelState.STOPPED:
                 return 0
             if not route.is_batched:
-                pool, quota = route.pool, route.pool.quota
-                wanted = min(quota.calls_per_second(pool.typical), quota.max_in_flight or math.inf) / 2
-                room = min(room, max(2, int(min(wanted, _MOST_WAITING))) - len(self.queues.get(pool, ())))
+                pool = route.pool
+                room = min(room, pool.quota.line_length(pool.typical) - len(self.queues.get(pool, ())))
                 if route.replicas and self.parked:
                     room = min(room, self._room_on(route.replicas))
         return room - warming
@@ -89,8 +88,12 @@ class Admission:
     def _room_on(self, replicas: ReplicaSet) -> int:
         """A new episode goes to the replica with the shortest line, so that one decides."""
         standing, parked = replicas.standing, self.parked
-        wanted = max(2, int(min(sum(each.window for each in standing) / 2, _MOST_WAITING)))
+        wanted = max(2, int(min(sum(each.window for each in standing) / 2, MOST_WAITING)))
         return wanted - len(parked.get(replicas, ())) - min(len(parked.get(each, ())) for each in standing)
+
+    def waiting_for(self, pool: QuotaPool) -> int:
+        """How many calls only the quota holds back."""
+        return 0 if self.is_short_of_money else len(self.queues.get(pool, ()))
 
     def admit(self, cutoff: float) -> float:
         """Grant every call that may go, and give when to try again. Episodes after `cutoff` get no money."""
@@ -138,7 +141,7 @@ class Admission:
         return None if home.room > 0 else home
 
     def _admit_from(self, pool: QuotaPool, queue: _Queue, cutoff: float) -> float:
-        ledger, quota, now = self._ledger, pool.quota, self._context.now
+        ledger, quota, share, now = self._ledger, pool.quota, pool.share, self._context.now
         while queue:
             order, _, call = queue[0]
             if call.state is not CallState.QUEUED:
@@ -164,11 +167,15 @@ class Admission:
             elif usd and (order > cutoff or not ledger.allows(usd)):
                 self.is_short_of_money = True
                 break
+            elif share and not share.allows(now):
+                break
             elif wait := quota.wait(charge, now):
                 return wait
             else:
                 heapq.heappop(queue)
                 call.charge = charge
+                if share:
+                    share.take(charge)
                 self._grant(call)
         return math.inf
 

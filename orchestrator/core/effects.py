@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
 
+from episweep.core.shares import ShareNote
 from episweep.core.state import Lane, PendingEpisode, ProviderBatch, WorkerState
 from episweep.storage.records import Record
 from episweep.worker.protocol import LookUp, Orders
@@ -34,6 +35,7 @@ class Effects:
     recalls: list[tuple[Lane, list[PendingEpisode]]] = field(default_factory=list)
     lookups: list[LookUp] = field(default_factory=list)
     batches: list[ProviderBatch] = field(default_factory=list)
+    share_note: tuple[str, ShareNote] | None = None  # for the other runs of the share with this name
     abandons_batches: bool = False
     wake_at: float = math.inf
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from episweep.core.routes import Route
+from episweep.core.routes import QuotaPool, Route
+from episweep.core.shares import ShareNote
 from episweep.core.state import Call, Lane, PendingEpisode, ProviderBatch, WorkerState
 from episweep.providers.wire import BatchResults
 from episweep.storage.batch_receipts import BatchEntry, BatchReceipt
@@ -82,6 +83,13 @@ class ModelStopped(NamedTuple):
     reason: str
 
 
+class ShareRead(NamedTuple):
+    """The notes of the other live runs that share this quota."""
+
+    pool: QuotaPool
+    others: Sequence[ShareNote]
+
+
 class BatchWritten(NamedTuple):
     """The calls that fit into the batch, and why some others can never be sent. The rest wait for another."""
 
@@ -130,4 +138,5 @@ Event = (
     | Recalled
     | LookedUp
     | ModelStopped
+    | ShareRead
 )

@@ -12,7 +12,9 @@ from episweep.core.episodes import Episodes
 from episweep.core.health import Health
 from episweep.core.ledger import Ledger
 from episweep.core.notices import Notices
+from episweep.core.routes import QuotaPool
 from episweep.core.scheduler import Scheduler
+from episweep.core.shares import ShareNote
 from episweep.core.state import Lane, PendingEpisode, RunState, WorkerState, Workload
 from episweep.storage.records import Asked, Ended, Stepped
 from episweep.worker.protocol import (
@@ -145,10 +147,17 @@ class Machine:
                         self._context.effects.orders[episode.worker].found.append((id, stored))
             case events.ModelStopped(route, reason):
                 episodes.stop_model(route, reason)
+            case events.ShareRead(pool, others):
+                self._divide(pool, others)
             case events.Reported():
                 raise AssertionError("Reports are received apart.")
             case _:
                 self.batches.handle(event)
+
+    def _divide(self, pool: QuotaPool, others: Sequence[ShareNote]) -> None:
+        assert pool.share
+        note = pool.share.divide(others, self.calls.admission.waiting_for(pool), pool.typical, self._context.now)
+        self._context.effects.share_note = pool.share.name, note
 
     def _stop(self, reason: str, exit_code: int, grace: float) -> None:
         self._deadline = min(self._deadline, self._context.now + grace)

@@ -37,6 +37,10 @@ class Pace:
         """While the rate grows, it is soon far above the quota. Most of a long burst would then be refused."""
         return 0.25 if self.estimate else max(_RAMP_BURST_SECONDS, _RAMP_BURST_CALLS / self.rate)
 
+    @property
+    def has_been_refused(self) -> bool:
+        return self.estimate is not None or self._noise is not None
+
     def admitted(self, now: float) -> None:
         self._accepted.append(now)
         if self.estimate is None:

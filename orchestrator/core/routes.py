@@ -10,6 +10,7 @@ from episweep.core.capacity import Capacity
 from episweep.core.health import Health
 from episweep.core.quota import Charge, Quota
 from episweep.core.replicas import Replica, ReplicaSet
+from episweep.core.shares import QuotaShare
 from episweep.providers import endpoints
 from episweep.providers.charges import Terms, terms_of
 from episweep.providers.fitting import Fitter
@@ -37,6 +38,7 @@ class QuotaPool:
     quota: Quota
     typical: Charge = (1, 0, 0, 0)
     replicas: dict[str, Replica] = field(default_factory=dict)  # by address
+    share: QuotaShare | None = None
 
 
 class Route:

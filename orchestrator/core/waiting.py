@@ -4,6 +4,7 @@ from itertools import islice
 
 from episweep.core.health import ModelState
 from episweep.core.machine import Machine
+from episweep.core.routes import QuotaPool
 from episweep.core.state import ActiveEpisode, CallState, RunState
 
 _CALL_WAITS = {
@@ -29,7 +30,7 @@ def run_waits_for(machine: Machine, now: float) -> str | None:
     if admission.is_short_of_money:
         causes.append("room in the budget")
     else:
-        causes += [f"{pool.name}: {pool.quota.binding(pool.typical, now)}" for pool in admission.queues]
+        causes += [f"{pool.name}: {_binding(pool, now)}" for pool in admission.queues]
     causes += [
         f"{route.name}: room on its server, at {sum(each.in_flight for each in replicas.members):,} calls in flight"
         for route in machine.workload.routes
@@ -47,6 +48,13 @@ def run_waits_for(machine: Machine, now: float) -> str | None:
         return "the task's own work" if episodes.active else None
     is_full = len(episodes.active) >= machine.workload.concurrency
     return "replies, with every slot of `concurrency` in use" if is_full else "replies"
+
+
+def _binding(pool: QuotaPool, now: float) -> str:
+    if not (share := pool.share) or share.runs == 1:
+        return pool.quota.binding(pool.typical, now)
+    what = pool.quota.binding(pool.typical, now) if share.allows(now) else "its part of the quota"
+    return f"{what}, which {share.runs} runs share"
 
 
 def oldest_episodes(machine: Machine, now: float, count: int = 3) -> list[dict[str, object]]:

@@ -13,10 +13,13 @@ from episweep.core import events
 from episweep.core.effects import Effects, Notice
 from episweep.core.ledger import Ledger
 from episweep.core.machine import Machine
+from episweep.core.routes import QuotaPool
+from episweep.core.shares import BEAT
 from episweep.core.state import Lane, PendingEpisode, RunState, WorkerState, Workload
 from episweep.runtime import inheritance
 from episweep.runtime.history import History
 from episweep.runtime.provider_batches import BatchRunner
+from episweep.runtime.shares import ShareBoard
 from episweep.storage.store import Store
 from episweep.terminal import say
 from episweep.warning import Warnings
@@ -36,6 +39,7 @@ class Coordinator:
         self._history: History
         self._batches: BatchRunner
         self._lookups: dict[str, str] = {}
+        self._boards: dict[str, ShareBoard] = {}
         self._said: set[Hashable] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: BaseException | None = None
@@ -55,6 +59,8 @@ class Coordinator:
         """Play the workload until nothing more can be done."""
         workload, loop = self.machine.workload, asyncio.get_running_loop()
         try:
+            for pool in dict.fromkeys(route.pool for route in workload.routes if not workload.offline):
+                self._join_share(pool)
             self.post(events.Started(self._batches.left_open()))
             while workload.state is not RunState.DONE and not self._failure:
                 self._tend_store()
@@ -66,6 +72,8 @@ class Coordinator:
             workload.state = RunState.DONE
             for task in self._tasks:
                 task.cancel()
+            while self._boards:
+                self._boards.popitem()[1].leave()
             await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._failure:
             raise self._failure
@@ -97,6 +105,8 @@ class Coordinator:
             self.tell(notice)
         for lane, episodes in effects.recalls:
             self._spawn(self._recall(lane, episodes))
+        if effects.share_note:
+            self._boards[effects.share_note[0]].write(effects.share_note[1])
         if effects.lookups:
             if not self._lookups:
                 self._spawn(self._look_up())
@@ -133,6 +143,20 @@ class Coordinator:
         self._tasks.discard(task)
         if not task.cancelled():
             self._failure = self._failure or task.exception()
+
+    def _join_share(self, pool: QuotaPool) -> None:
+        if not pool.share:
+            return
+        board = self._boards[pool.share.name] = ShareBoard(pool.share.name, self.warnings)
+        if len(models := sorted({route.id for route in self.machine.workload.routes if route.pool is pool})) > 1:
+            text = f"{', '.join(models)} draw on one quota, api.share={board.name}."
+            self.tell(Notice(f"{text} If each has its own, set models.NAME.api.share.", text))
+        self._spawn(self._follow_share(pool, board))
+
+    async def _follow_share(self, pool: QuotaPool, board: ShareBoard) -> None:
+        while True:
+            self.post(events.ShareRead(pool, board.read()))
+            await asyncio.sleep(BEAT)
 
     async def _recall(self, lane: Lane, episodes: list[PendingEpisode]) -> None:
         if lane.loader:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from episweep.core.quota import Quota
 from episweep.core.routes import QuotaPool, Route
+from episweep.core.shares import QuotaShare
 from episweep.providers import endpoints, prices
 from episweep.storage.plan import Cell
 from episweep.sweep.cells import spec_of
@@ -75,11 +76,15 @@ class Routes:
 
     def _pool(self) -> None:
         members: dict[str, list[Route]] = {}
+        # A pool is one quota, so all of its models are in the share of any.
+        shares = {each.api.pool: each.api.share for each in self.by_key.values() if each.api.pool and each.api.share}
         for route in self.by_key.values():
             # Two entries of `models` for one model on one server draw on one quota.
             where = route.api.base_url and f"at {', '.join(url.strip() for url in route.api.urls)}"
             own = " ".join(filter(None, [route.id, where or None, route.api.key_env]))
-            members.setdefault("scripted" if route.is_scripted else route.api.pool or own, []).append(route)
+            name = shares.get(route.api.pool or "") or route.api.share
+            own = f"share {name}" if name else route.api.pool or own
+            members.setdefault("scripted" if route.is_scripted else own, []).append(route)
         for name, routes in members.items():
             limits = zip(*(route.stated for route in routes), strict=True)
             stated = [min(filter(None, each), default=None) for each in limits]
@@ -87,6 +92,10 @@ class Routes:
             in_flight = min(filter(None, caps), default=None)
             if name not in self.pools:
                 self.pools[name] = QuotaPool(name, Quota(stated, in_flight, ramp=not routes[0].is_scripted))
-            self.pools[name].quota.state(stated, in_flight)
+            pool = self.pools[name]
+            pool.quota.state(stated, in_flight)
+            if share := next((each.api.share for each in routes if each.api.share and not each.is_scripted), None):
+                pool.share = pool.share or QuotaShare(share, pool.quota, in_flight)
+                pool.share.max_in_flight = in_flight
             for route in routes:
-                route.join(self.pools[name])
+                route.join(pool)

@@ -54,6 +54,7 @@ class Api:
     output_tpm: float | None = None
     max_in_flight: int | None = None
     pool: str | None = None
+    share: str | None = None
     cache: bool = True
     batch: bool = False
     batch_stragglers: int = 0
@@ -69,6 +70,8 @@ class Api:
         for header, variable in self.header_env.items():
             if not (re.fullmatch(r"[A-Za-z0-9_-]+", header) and re.fullmatch(r"[A-Z_][A-Z0-9_]{0,79}", variable)):
                 raise ValueError("header_env gives a header's variable, in capitals, as in header_env.api-key=MY_KEY")
+        if self.share is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", self.share):
+            raise ValueError("share is a name of up to 64 letters, digits, dots, dashes and underscores, such as main")
         for url in map(urlsplit, self.urls):
             if re.search(r",\s*https?:", url.netloc + url.path):
                 raise ValueError("base_url holds several addresses in one text. Write them as a list: [URL,URL]")

@@ -6,6 +6,7 @@ import math
 from episweep.core import events
 from episweep.core.ledger import Ledger
 from episweep.core.machine import Machine
+from episweep.core.shares import BEAT
 from episweep.core.state import RunState
 from episweep.worker.protocol import Orders
 from simulation import batches, workload
@@ -39,6 +40,12 @@ class Driver:
         for kind in [RemoteLink] * remote or [LocalLink]:
             self._add_worker(kind)
         self.step(events.Started(batches.left_open(self.world.disk)))
+        for pool in dict.fromkeys(route.pool for route in self.workload.routes if route.pool.share):
+            self._follow_share(pool)
+
+    def _follow_share(self, pool):
+        self.step(events.ShareRead(pool, self.world.board.read(pool.share.name, self)))
+        self.world.clock.after(BEAT, self, self._follow_share, pool)
 
     def _add_worker(self, kind):
         link = kind(self, next(self._names))
@@ -58,6 +65,8 @@ class Driver:
         effects = self.machine.step(clock.now, clock.wall, happened)
         if effects.records or effects.orders:
             self._commit(effects)
+        if effects.share_note:
+            self.world.board.write(self, *effects.share_note)
         for notice in effects.notices:
             self.notices.setdefault(notice.key, notice.text)
         for lane, episodes in effects.recalls:
@@ -106,5 +115,7 @@ class Driver:
 
     def exit(self):
         self.is_alive, self.ended_at = False, self.world.clock.now
+        if not self.crashed:
+            self.world.board.leave(self)
         for link in self.links.values():
             link.close()

@@ -18,6 +18,14 @@ class Outage(NamedTuple):
         return self.start + self.seconds
 
 
+class Neighbour(NamedTuple):
+    """A scripted run that holds half of a share for a while, and then dies."""
+
+    share: str
+    start: float
+    seconds: float
+
+
 @dataclass
 class Model:
     """One model at the provider. `api` has the user's settings for it."""
@@ -74,6 +82,7 @@ class Scenario:
     lost_messages: int = 0
     drains: int = 0  # of a worker whose node is to go
     slow_compactions: int = 0
+    neighbours: tuple = ()
     is_calm: bool = False  # nothing goes wrong, and the quota is all that holds the run back
 
 
@@ -81,7 +90,16 @@ def draw(seed):
     rng = Random(seed)
     if seed % 40 == 10:
         return _crowded(rng)
-    return _calm(rng) if seed % 20 == 0 else _with_servers(_rough(rng), rng)
+    return _calm(rng) if seed % 20 == 0 else _with_share(_with_servers(_rough(rng), rng), rng)
+
+
+def _with_share(scenario, rng):
+    # A share is read five times a second, which would make hours of waiting dear.
+    if rng.random() < 0.3 and scenario.tick <= 1:
+        for model in scenario.models:
+            model.api["share"] = model.api.get("pool", model.name)
+            scenario.neighbours += (Neighbour(model.api["share"], rng.uniform(0, 3), rng.choice([1, 20])),)
+    return scenario
 
 
 def _with_servers(scenario, rng):

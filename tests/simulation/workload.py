@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 
 from episweep.core.quota import Quota
 from episweep.core.routes import QuotaPool, Route
+from episweep.core.shares import QuotaShare
 from episweep.core.state import CellProgress, Lane, PendingEpisode, Workload
 from episweep.providers.prices import price_of
 from episweep.providers.wire import Endpoint
@@ -52,6 +53,9 @@ def _route(model, pools):
     urls = model.urls or ["https://provider.test/v1"]
     endpoint = Endpoint(f"openai/{model.name}", "native", urls[0], replicas=tuple(urls) * (len(urls) > 1))
     route = Route(model.name, endpoint.model, Api(**model.api), endpoint, _PRICE)
-    name = route.api.pool or model.name
-    route.join(pools.setdefault(name, QuotaPool(name, Quota(route.stated, route.api.max_in_flight))))
+    name = route.api.share or route.api.pool or model.name
+    pool = pools.setdefault(name, QuotaPool(name, Quota(route.stated, route.api.max_in_flight)))
+    if route.api.share and not pool.share:
+        pool.share = QuotaShare(name, pool.quota, route.api.max_in_flight)
+    route.join(pool)
     return route

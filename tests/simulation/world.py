@@ -3,6 +3,7 @@
 from random import Random
 
 from simulation import promises
+from simulation.board import Board
 from simulation.clock import Clock
 from simulation.disk import Disk
 from simulation.driver import Driver
@@ -21,7 +22,10 @@ class World:
         self.rng, self.clock, self.disk = Random(seed), Clock(), Disk()
         self.provider = Provider(scenario, self.clock, self.rng)
         self.faults = Faults(scenario, self.rng)
+        self.board = Board(self.clock)
         self.drivers = []
+        for neighbour in scenario.neighbours:
+            self.board.invite(neighbour)
 
     def command(self, stop_after=None):
         """Run or resume once, until the driver ends or crashes. Gives the driver."""
