@@ -196,6 +196,8 @@ class RunningEpisode:
                 self.post(Muted(self.id, model))
             self._worker.end(ended)
             self._stop()
+            # The steps point back here, and that circle would keep the whole history until a full collection.
+            vars(self).pop("_steps", None)
 
     def warn(self, text: str, key: str) -> None:
         self.post(Warned(self.resources.hide_keys(text), f"{self.cell.task.name} {key}"))
