@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import certifi
 from yarl import URL
 
 from episweep.providers.deadlines import Deadlines
+from episweep.providers.prepared_post import BareResponse, PreparedPost, can_prepare
 from episweep.providers.wire import Answer
 from episweep.version import __version__
 
@@ -61,6 +62,7 @@ class HttpClient:
     def __init__(self, url: URL, timeout: float, ca_bundle: str | None = None) -> None:
         self._timeout, self._origin, secure = timeout, url.origin(), url.scheme == "https"
         self._deadlines = Deadlines(timeout)
+        self._post: PreparedPost | None = None
         proxies = {} if proxy_bypass(url.host_port_subcomponent or "") else getproxies()
         proxy = proxies.get(url.scheme) or proxies.get("all")
         self._proxy = URL(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
@@ -86,9 +88,7 @@ class HttpClient:
         """The status, body and headers. Raises `NoResponse`."""
         task = self._deadlines.start()
         try:
-            response = await self._session.request(
-                method, url, data=data, headers=headers, allow_redirects=False, proxy=self._proxy
-            )
+            response = await self._send(method, url, headers, data)
             stream = response.content
             try:
                 raw = await stream.readany()
@@ -116,6 +116,16 @@ class HttpClient:
         finally:
             self._deadlines.stop(task)
         return response.status, raw, response.headers
+
+    def _send(
+        self, method: str, url: URL, headers: Mapping[str, str], data: Any
+    ) -> Awaitable[aiohttp.ClientResponse | BareResponse]:
+        if method == "POST" and type(data) is bytes and not self._proxy:
+            if not (self._post and self._post.url == url and self._post.headers == headers):
+                self._post = PreparedPost(self._session, url, headers) if can_prepare(url, headers) else None
+            if self._post:
+                return self._post.send(data)
+        return self._session.request(method, url, data=data, headers=headers, allow_redirects=False, proxy=self._proxy)
 
     async def close(self) -> None:
         await self._session.close()

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from episweep.sweep.imports import is_library
-from episweep.worker import eager
 from episweep.worker.crashes import CrashLog
 from episweep.worker.waits import Branch, EpisodeTasks
 
@@ -46,8 +45,6 @@ class Watchdog:
         """A task that an episode's code creates belongs to that episode."""
         if self.running:
             return self.follow(self.running, coroutine, loop=loop, **options)
-        if eager.writes_body(coroutine):
-            return eager.start(loop, coroutine)
         return asyncio.Task(coroutine, loop=loop, **options)
 
     def _watch(self) -> None:
