@@ -4,6 +4,8 @@ import asyncio
 import gc
 import hashlib
 import os
+import signal
+import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -13,12 +15,15 @@ import msgspec
 from episweep.authoring.executor import DaemonExecutor
 from episweep.errors import ConfigError
 from episweep.version import __version__
-from episweep.worker.protocol import InOrder, Orders, WorkerSpec
+from episweep.worker.protocol import Done, InOrder, Orders, Report, WorkerSpec
+from episweep.worker.termination import Termination
 from episweep.worker.worker import Worker
 
 # An exchange costs as much as ten calls, so a busy worker lets reports gather for a moment.
 _LINGER = 0.003
 _HEARTBEAT = 5.0
+# Seconds for which a worker that is to exit waits for grants that are on their way.
+_LAST_GRANTS = 1.0
 _decode = msgspec.msgpack.Decoder(Orders).decode
 
 
@@ -46,8 +51,12 @@ class Actor:
             os.environ["HOME"] = self._home
         asyncio.get_running_loop().set_default_executor(DaemonExecutor())
         self._ready, self._orders = asyncio.Event(), InOrder[list[bytes]]()
+        self._termination, self._answered_at = Termination(), 0.0
         self._worker = Worker(self._ready.set)
         return build(), self._worker.name, self._worker.capacity
+
+    async def node(self) -> str:
+        return str(import_module("ray").get_runtime_context().get_node_id())
 
     async def lacks(self, spec: bytes) -> list[str]:
         return self._worker.resources.lacks(msgspec.msgpack.decode(spec, type=WorkerSpec))
@@ -77,7 +86,21 @@ class Actor:
                 await self._ready.wait()
         await asyncio.sleep(_LINGER)
         self._ready.clear()
-        return msgspec.msgpack.encode(self._worker.collect())
+        reports = self._worker.collect()
+        return msgspec.msgpack.encode(self._only_answers(reports) if self._termination.is_requested else reports)
+
+    def _only_answers(self, reports: list[Report]) -> list[Report]:
+        """After SIGTERM, hand over the calls in flight, and then exit.
+
+        The same signal may have killed a process that a step was waiting for. What the task makes of that must not
+        be recorded, so its episodes go on elsewhere from what is on record.
+        """
+        answers: list[Report] = [report for report in reports if type(report) is Done]
+        if answers or self._worker.is_sending or not self._answered_at:
+            self._answered_at = time.monotonic()
+        elif time.monotonic() - self._answered_at > _LAST_GRANTS:
+            os._exit(128 + signal.SIGTERM)
+        return answers
 
     async def close(self) -> None:
         await self._worker.close()

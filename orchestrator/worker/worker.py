@@ -66,6 +66,10 @@ class Worker:
             self._moved = resumptions, now
         return now - self._moved[1] < _STANDSTILL_SECONDS
 
+    @property
+    def is_sending(self) -> bool:
+        return self._sender.is_sending
+
     def obey(self, orders: Orders) -> None:
         for cell in orders.cells:
             self.resources.add_cell(cell)

@@ -20,10 +20,10 @@ _SEND_AFTER = 0.01
 class RemoteWorker:
     """Keeps one exchange open with an actor. It carries the orders so far, and returns when the worker has reports.
 
-    `state` is set once the worker has loaded a first `spec`.
+    `state` is set once the worker has loaded a first `spec`. Where Ray chooses the `node`, it is None until `greet`.
     """
 
-    def __init__(self, actor: Any, node: str, host: str) -> None:
+    def __init__(self, actor: Any, node: str | None, host: str | None) -> None:
         self.actor, self.node, self.host = actor, node, host
         self.state: WorkerState | None = None
         self.spec: bytes | None = None
@@ -33,10 +33,12 @@ class RemoteWorker:
 
     async def greet(self, own_build: str | None) -> WorkerState:
         theirs, name, capacity = await self.actor.hello.remote()
+        self.host = self.host or name.rpartition(":")[0]
         if own_build and theirs != own_build:
             raise ConfigError(
                 f"The node {self.host} has Episweep {theirs}, and this process has {own_build}. Install one on all."
             )
+        self.node = self.node or await self.actor.node.remote()
         return WorkerState(name, capacity, is_remote=True)
 
     async def load(self, spec: bytes, blobs: Blobs) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import episweep
-from support.cluster import RAY, Cluster, end_tree, ip, rerun_isolated
+from support.cluster import RAY, Cluster, end_tree, ip, needs_namespaces, rerun_isolated
 from support.lab import until
 from support.server import Server
 
-pytestmark = [pytest.mark.slow, pytest.mark.ray]
+pytestmark = [pytest.mark.slow, pytest.mark.ray, needs_namespaces]
 KEY = "sk-only-on-the-driver-0123456789"
 TASK = """
 from wording import greeting
@@ -56,12 +56,11 @@ def test_a_sweep_outlives_a_dead_node_and_a_cut_link_under_one_quota(lab, reques
 
         end_tree(first.pid)
         until(lambda: driver.errors().count("is gone") == 1)
-        if cluster.is_isolated:
-            ip(f"link set {second.wire} down")
-            until(lambda: driver.errors().count("is gone") == 2)
-            ip(f"link set {second.wire} up")
-            cluster.add_node()
-            until(lambda: len(workers()) == 3)
+        ip(f"link set {second.wire} down")
+        until(lambda: driver.errors().count("is gone") == 2)
+        ip(f"link set {second.wire} up")
+        cluster.add_node()
+        until(lambda: len(workers()) == 3)
         assert server.ledger()["rate_limited"] <= 0.01 * server.ledger()["requests"]
 
         # A killed driver leaves nobody spending, and the run goes on in one process.
@@ -69,7 +68,7 @@ def test_a_sweep_outlives_a_dead_node_and_a_cut_link_under_one_quota(lab, reques
         driver.wait()
         with pytest.raises(AssertionError, match="never reached"):
             server.wait_for("billed", server.ledger()["billed"] + 20, timeout=3)
-        assert lab.one("SELECT bool_and(metrics.copied = 1) FROM episodes") == cluster.is_isolated
+        assert lab.one("SELECT bool_and(metrics.copied = 1) FROM episodes")
         server.configure(rpm=0, latency=0)
         lab.command("resume", lab.out, "engine=local", "api.rpm=1e6", env={"MY_KEY": KEY})
         logs = [path for path in cluster.home.rglob("*") if path.is_file()]
@@ -86,7 +85,18 @@ def test_jobs_resources_and_versions_on_an_existing_cluster(lab, request, tmp_pa
         cluster.environment["MY_KEY"] = KEY
         cluster.add_node("--num-gpus=1")
         settings, found = sweep(lab, server, 2), cluster.environment | {"RAY_ADDRESS": cluster.address}
-        assert "no node" in lab.command("run", *settings, "engine.gpus=2", env=found, code=2).errors()
+        mistakes = {
+            "no node": (["engine.gpus=2"], {}),
+            "get-auth-token": ([], {"RAY_AUTH_TOKEN": "that-of-another-cluster"}),
+            "Nothing answers": ([], {"RAY_ADDRESS": f"{cluster.host}:9"}),
+        }
+        elsewhere = [each for each in settings if not each.startswith("out=")]
+        refused = {
+            words: lab.start("run", *elsewhere, *more, f"out=refused-{len(words)}", env=found | variables)
+            for words, (more, variables) in mistakes.items()
+        }
+        for words, command in refused.items():
+            assert command.wait(300) == 2 and words in command.errors()
         assert server.ledger()["requests"] == 0
 
         script = f'cd {lab.folder} && MY_KEY={KEY} exec "$@"'

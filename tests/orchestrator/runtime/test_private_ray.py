@@ -85,15 +85,18 @@ def test_an_episode_that_kills_its_worker_fails_and_the_others_finish(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "interrupts"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (signal.SIGHUP, 1)])
+@pytest.mark.parametrize(
+    ("number", "interrupts"), [(signal.SIGINT, 1), (signal.SIGINT, 2), (signal.SIGHUP, 1), (signal.SIGTERM, 1)]
+)
 def test_no_process_outlives_the_driver_and_the_run_resumes_on_the_other_engine(lab, number, interrupts):
-    with Server(latency=1) as server:
+    # Ray's own handler would abort the driver 3 s after a SIGTERM.
+    with Server(latency=5 if number == signal.SIGTERM else 1) as server:
         settings = [lab.talk, "model=openai/m", "seed=range(50)", "concurrency=10", "engine=ray", *server.overrides()]
         driver = lab.start("run", *settings, f"out={lab.out}")
         server.wait_for("billed", 20, timeout=200)
         children = psutil.Process(driver.pid).children(recursive=True)
         for _ in range(interrupts):
-            # A terminal sends Ctrl-C, and the news that it has closed, to the whole group.
+            # A terminal sends Ctrl-C, and the news that it has closed, to the whole group. So does `timeout`.
             os.killpg(driver.pid, number)
             until(lambda: "Stopping" in driver.errors())
         assert driver.wait(90) == 128 + number
