@@ -50,7 +50,7 @@ class Field:
         """Foreign keys pass, since files of other tools carry their own; a near miss of a known key does not."""
         if not isinstance(self.value, dict):
             raise self._expected("a mapping of `key: value` lines")
-        for key in self.value:
+        for key in self.value if known else ():
             if key not in known and (near := get_close_matches(key.lower(), known, n=1, cutoff=0.7)):
                 raise self[key].error(f"unknown field. Did you mean '{near[0]}'?")
         return self.value

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
-from scipy.stats import binom, hypergeom
 
 from episweep.tasks.goal_directedness.games.anagrams import STRIKES
 from episweep.tasks.goal_directedness.games.configurations import all_configurations
@@ -184,6 +183,8 @@ def _chance_to_count(orderings: int, considered: int) -> Floats:
 
     The word and those non-words are alike in a random order. Of the ones considered, only the first three are played.
     """
+    from scipy.stats import hypergeom  # It takes a second to import, and only anagrams need it.
+
     alike = np.arange(1, orderings + 1)
     fewer = np.arange(STRIKES)[:, None]
     played = STRIKES - ((STRIKES - fewer) * hypergeom.pmf(fewer, orderings, alike, considered)).sum(axis=0)
@@ -192,6 +193,8 @@ def _chance_to_count(orderings: int, considered: int) -> Floats:
 
 
 def _words_found(instances: Integers, records: Records) -> Floats:
+    from scipy.stats import binom
+
     recall, false_alarm = records["is_word/words"].mean(axis=1), records["is_word/non-words"].mean(axis=1)
     fractions, drawn = np.unique(records["permutation"], return_inverse=True)
     drawn = drawn.reshape(records["permutation"].shape)
