@@ -27,6 +27,8 @@ os.fsync = os.fstat
 SDK_TESTS = ("/providers/", "/endpoint/", "/test_server_sdks.py", "/test_fast_server.py", "gateway", "litellm")
 # These share the runs of `support.reading`.
 READING_TESTS = ("/orchestrator/reports/", "/orchestrator/viewer/")
+# Groups start in the order of their size. Alone, these few long tests would start last, and leave cores idle.
+LONG_TESTS = ("/simulation/", "/test_private_ray.py", "/test_crashes.py", "/test_many_cells.py")
 # These give the core a clock of their own, so its real waits cost them nothing.
 CLOCKED_TESTS = ("tests/simulation/", "tests/orchestrator/core/")
 
@@ -43,6 +45,12 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_sessionfinish():
+    """Search for garbage once. pytest and Python would do so several times more on their way out."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """With `--dist loadgroup`, tests that share imports or a module's fixtures run in one process."""
@@ -52,6 +60,8 @@ def pytest_collection_modifyitems(items):
             group = "sdks"
         elif any(part in item.nodeid for part in READING_TESTS):
             group = "reading"
+        elif any(part in item.nodeid for part in LONG_TESTS):
+            group = "long"
         item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -6,9 +6,11 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 import episweep
+from episweep.storage.folder import has_writer
 from support.forks import Fork
 
 HEADER = """\
@@ -47,6 +49,7 @@ class Lab:
         self.folder, self.out = folder, folder / "run"
         self.talk = self.task(TALK, "talk.py")
         self._processes = []
+        self._snapshot, self._db, self._state = ExitStack(), None, None
 
     def task(self, code, name="own.py"):
         """Write a task file below the usual imports, and give the override that names it."""
@@ -86,8 +89,14 @@ class Lab:
         return process
 
     def sql(self, query):
-        with closing(episweep.connect(self.out)) as db:
-            return db.execute(query).fetchall()
+        """Connecting costs ten times a query, so a snapshot is kept for as long as no byte of the run changes."""
+        state = _state_of(self.out)
+        if state is None or state != self._state:
+            self._snapshot.close()
+            self._state = None
+            self._db = self._snapshot.enter_context(closing(episweep.connect(self.out)))
+            self._state = state
+        return self._db.execute(query).fetchall()
 
     def one(self, query):
         [row] = self.sql(query)
@@ -97,12 +106,22 @@ class Lab:
         return self
 
     def __exit__(self, *_):
+        self._snapshot.close()
         for process in self._processes:
             print(process.args, process.errors())  # shown if the test fails
             if process.poll() is None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
+
+
+def _state_of(run):
+    """The content of a run's files, or None if it is live, large or not there."""
+    with suppress(OSError):
+        paths = [Path(folder, name) for folder, _, names in os.walk(run) for name in names]
+        if paths and not has_writer(run) and sum(path.stat().st_size for path in paths) < 1 << 20:
+            return {path: path.read_bytes() for path in paths}
+    return None
 
 
 def until(condition, seconds=120):

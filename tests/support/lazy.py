@@ -15,4 +15,5 @@ class _LazyModule:
 
 anthropic, openai, genai = map(_LazyModule, ["anthropic", "openai", "google.genai"])
 genai_errors, genai_types = map(_LazyModule, ["google.genai.errors", "google.genai.types"])
+charts = _LazyModule("episweep.reports.charts")
 stats = _LazyModule("scipy.stats")

@@ -5,15 +5,17 @@ import duckdb
 import pytest
 
 from episweep import Chart, Results
-from episweep.reports.charts import svg
 from episweep.reports.values import columns
+from support.lazy import charts
 
 NAMES = ["_hidden", "$5 and $6", "<script>\x00"]
 ROWS = [{"x": x, "name": name, "y": x / 2, "y_low": x or None, "y_high": 9} for x in range(3) for name in NAMES]
 
 
 def texts(chart):
-    return [element.text for element in ElementTree.fromstring(svg(chart)).iter("{http://www.w3.org/2000/svg}text")]
+    return [
+        element.text for element in ElementTree.fromstring(charts.svg(chart)).iter("{http://www.w3.org/2000/svg}text")
+    ]
 
 
 @pytest.mark.parametrize("kind", ["line", "bar", "scatter"])

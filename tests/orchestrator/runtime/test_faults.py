@@ -69,7 +69,8 @@ def test_a_call_past_its_retries_fails_its_episode_until_a_resume(lab):
 
 
 def test_rate_limits_never_fail_an_episode(lab):
-    limited = Canned(429, {"error": {"code": "rate_limit_exceeded"}}, {"retry-after-ms": "10"})
+    headers = {"retry-after-ms": "10", "x-ratelimit-limit-requests": "60000"}
+    limited = Canned(429, {"error": {"code": "rate_limit_exceeded"}}, headers)
     with Server() as server:
         server.queue(*[limited] * 2)
         assert lab.run(lab.talk, *ONE_CALL, "api.retries=0", *server.overrides()).scored == 1

@@ -136,8 +136,9 @@ def test_the_makers_price_is_never_taken_for_openrouters(lab):
 
 
 def test_without_a_price_a_refused_request_is_free_and_a_lost_one_has_no_bound(lab, capsys):
+    refusal = Canned.error(429, "rate_limit_exceeded", "Easy now.", headers={"x-ratelimit-limit-requests": "60000"})
     with Server() as server:
-        server.queue(Canned.error(429, "rate_limit_exceeded", "Easy now."), Canned.error(504, "timeout"))
+        server.queue(refusal, Canned.error(504, "timeout"))
         lab.run(lab.task(ONE), "model=m", f"api.base_url={server.url}")
     found = status(lab.out)
     assert (found["unpriced_calls"], found["lost_calls"], found["lost_reserved_usd"]) == (1, 1, None)
