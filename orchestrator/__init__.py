@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from episweep.authoring.tools import once
     from episweep.errors import ConfigError, ContextOverflow, Refusal, Stopped, ToolError, TooManyTurns, Unscorable
     from episweep.forking.command import fork
+    from episweep.judging.commands import judge
     from episweep.results.tables import connect
     from episweep.runner import Summary
     from episweep.session import Played, Session, Trial, resume, run
@@ -49,6 +50,7 @@ __all__ = [
     "Usage",
     "connect",
     "fork",
+    "judge",
     "once",
     "read_cases",
     "resume",
@@ -69,6 +71,7 @@ _HOMES = (
     "sweep.cases",
     "session",
     "forking.command",
+    "judging.commands",
 )
 
 

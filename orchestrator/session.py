@@ -5,9 +5,10 @@ import re
 import shlex
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import chdir, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from episweep.runtime.prepare import prepare
 from episweep.runtime.ray.connection import require_ray
 from episweep.runtime.routes import Routes
 from episweep.storage import seeds
-from episweep.storage.folder import RESERVED, is_run
+from episweep.storage.folder import RESERVED, is_run, judge_record
 from episweep.storage.plan import Cell, Plan
 from episweep.storage.records import Ended, Noted
 from episweep.sweep import layers, overrides, typed
@@ -217,13 +218,23 @@ def run(*settings: Setting, **keywords: Any) -> Summary:
 
 
 def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
-    """Finish every sweep that was run into the folder."""
+    """Finish every sweep that was run into the folder, and then its judges."""
+    if judge_record(run := Path(folder).expanduser()):
+        from episweep.judging.commands import resume_with_judges
+
+        return resume_with_judges(run, [*settings, keywords], partial(_resume_study, run, settings, keywords))
+    return _resume_study(run, settings, keywords, ())
+
+
+def _resume_study(
+    folder: Path, settings: Sequence[Setting], keywords: Mapping[str, Any], judges: Collection[str]
+) -> Summary:
     with _reopened(folder, settings, keywords) as runner:
         words = [setting for setting in settings if isinstance(setting, str)]
         runner.project.refuse_other_versions()
         edits.check(runner.project, runner.folder, edits.typed_command("resume", [str(folder), *settings, keywords]))
         choice = Upgrade(runner.project, runner.folder).for_resume(words)
-        runner.project.settings.check_named_models(())
+        runner.project.settings.check_named_models(judges)
         summary = _play_chosen(runner, choice, runner.operation())
         if not summary.stopped and (reason := unfinished.reason(runner.folder)):
             say(f"Warning: the run is still unfinished. {reason}")

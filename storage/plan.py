@@ -10,6 +10,7 @@ from episweep.storage.seeds import Seeds
 
 PLAN_COPY = "plan.copy"
 SUPERSEDED = "The task has a new version."
+YES_NO, NUMBER = "yes_no", "number"
 
 
 class Forked(Struct):
@@ -79,6 +80,25 @@ class StoredPrice(Struct):
     since: float = 0
 
 
+class Question(Struct):
+    """A question for judges, whose `answer` is `YES_NO`, `NUMBER` or a list of choices.
+
+    `cells` has the cell in which each model answers it. `labels` names the input that holds trusted answers.
+    """
+
+    ask: str
+    answer: str | list[str]
+    cells: dict[str, str] = {}
+    labels: str | None = None
+
+
+class TranscriptList(Struct):
+    """An input that says which transcript each of the next `size` seeds of a judge's set-up stands for."""
+
+    digest: str
+    size: int
+
+
 class Plan(Struct):
     """All that was ever asked of a run. `case_sets` lists case keys; storage does not look into `settings`."""
 
@@ -94,6 +114,9 @@ class Plan(Struct):
     def has_forks(self) -> bool:
         """A run holds either forks or the episodes of sweeps, never both."""
         return any(cell.forked for cell in self.cells.values())
+
+    questions: dict[str, Question] = {}  # These two are filled only in the plan of a run's judges.
+    transcript_lists: dict[str, list[TranscriptList]] = {}
 
     def case_keys(self, cell: Cell) -> list[str]:
         return self.case_sets[cell.cases] if cell.cases else [""]

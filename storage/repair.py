@@ -330,6 +330,7 @@ class _Repair:
         unlisted.set_aside(folder, moved, outcome.place)
         outcome.set_aside += moved
         views.export_plan(folder)
+        views.export_judgments(folder)
 
     def _other_losses(self) -> Iterator[str]:
         if not self._plan.cells and "plan.json" in self._damaged:

@@ -8,7 +8,7 @@ from pathlib import Path
 from episweep.storage import checksums, files, lock
 from episweep.storage.compaction_process import CompactionProcess
 from episweep.storage.files import StoreError
-from episweep.storage.folder import RESERVED, is_run
+from episweep.storage.folder import RESERVED, is_run, judge_record
 from episweep.storage.journal import Journal
 from episweep.storage.manifest import FORMAT, SERIAL, Manifest, journals, read_manifest, write_manifest
 from episweep.storage.plan import read_plan, write_plan
@@ -155,6 +155,10 @@ class Store:
             from episweep.storage.plan_export import export_plan
 
             export_plan(self.folder)
+            if judge_record(self.folder):
+                from episweep.storage.views import export_judgments
+
+                export_judgments(self.folder)
         finally:
             self._release()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from episweep.storage import batch_receipts, checksums, files, parquet, unlisted, views
+from episweep.storage import batch_receipts, checksums, files, judgments, parquet, unlisted, views
 from episweep.storage.files import DamageError, StoreError
 from episweep.storage.folder import has_writer
 from episweep.storage.journal import JournalReader
@@ -164,7 +164,7 @@ def _check_totals(found: Findings, published_usd: float) -> None:
 
 def _check_others(found: Findings) -> None:
     folder = found.folder
-    for table in views.PLAN_TABLES:
+    for table in (*views.PLAN_TABLES, judgments.TABLE):
         if (folder / (name := f"{table}/{table}.parquet")).exists():
             with found.checking(name) as path:
                 _check_alone(found, path)

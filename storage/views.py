@@ -7,20 +7,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import duckdb
 import pyarrow as pa
 
-from episweep.storage import checksums, files, ids, parquet, piece_reader, pieces, plan_tables, unlisted
+from episweep.storage import checksums, files, ids, judgments, parquet, piece_reader, pieces, plan_tables, unlisted
 from episweep.storage.files import DamageError, StoreError, repair_advice
-from episweep.storage.folder import has_writer, runs_in
+from episweep.storage.folder import has_writer, judge_record, runs_in
 from episweep.storage.journal import open_all
 from episweep.storage.manifest import journals, read_manifest, table_of
 from episweep.storage.plan import SUPERSEDED, read_plan
 from episweep.storage.regroup import by_episode
 from episweep.storage.rows import TIMES, Rows, outdated, stored_schemas, with_first_times
 
+# What a connection has: the study's record alone; its judges too, in the schema `judge` and the table `judgments`;
+# or all that with the judges' calls in `calls`, which is then the whole ledger.
+Scope = Literal["record", "judged", "ledger"]
 PLAN_TABLES = ("cells", "launches", "prices", "forks")
 # Files of format 1 have no checksum. Decoding them finds most damage, and is quick up to this size in all.
 _MOST_DECODED_BYTES = 48 << 20
@@ -60,31 +63,53 @@ def new_database() -> duckdb.DuckDBPyConnection:
     return db
 
 
-def connect(folder: Path) -> duckdb.DuckDBPyConnection:
+def connect(folder: Path, scope: Scope = "record") -> duckdb.DuckDBPyConnection:
     db = new_database()
     files.raise_file_limit()
     held = ExitStack()
     weakref.finalize(db, held.close)
-    parts: dict[str, list[str]] = defaultdict(list)
+    parts: dict[tuple[str, str], list[str]] = defaultdict(list)
     reader, options = piece_reader.PieceReader(), _VIEW_OPTIONS
     for run in runs_in(folder):
         name = "" if run == folder else f", {_literal(str(run.relative_to(folder)))} AS run"
         with files.naming_run(run):
             snapshot = _Snapshot(run, held, reader)
-            found = snapshot.queries()
+            found = {"main": snapshot.queries()}
+            if scope != "record" and (record := judge_record(run)):
+                found = _with_judges(found["main"], _Snapshot(record, held, reader), scope)
         if not snapshot.has_checksums:
             options = ""  # Making the views is then part of the check.
-        for table, query in found.items():
-            parts[table].append(f"SELECT *{name} FROM ({query})")
+        for schema, tables in found.items():
+            for table, query in tables.items():
+                parts[schema, table].append(f"SELECT *{name} FROM ({query})")
+    if ("judge", "calls") in parts:
+        db.execute("CREATE SCHEMA judge")
     if reader.is_needed:
         reader.register(db)
-    for table, queries in parts.items():
+    for (schema, table), queries in parts.items():
         try:
-            db.execute(f"CREATE VIEW {_name(table)} {options} AS {' UNION ALL BY NAME '.join(queries)}")
+            db.execute(f"CREATE VIEW {schema}.{_name(table)} {options} AS {' UNION ALL BY NAME '.join(queries)}")
         except (duckdb.InvalidInputException, duckdb.IOException) as error:
             cause = str(error).partition("\n")[0]
             raise StoreError(f"Cannot read '{table}' in {folder} ({cause}). {repair_advice(folder)}") from error
     return db
+
+
+def _with_judges(study: dict[str, str], judges: "_Snapshot", scope: Scope) -> dict[str, dict[str, str]]:
+    """The query of each view, by schema."""
+    judge = judges.as_judges_of(study)
+    # A task's own table of that name comes first.
+    main = {judgments.TABLE: judgments.PUBLIC.format(judge[judgments.TABLE])} | study
+    if scope == "ledger":
+        main["calls"] = f"({study['calls']}) UNION ALL BY NAME ({judge['calls']})"
+    return {"main": main, "judge": judge}
+
+
+def export_judgments(folder: Path) -> None:
+    """Write `judgments` as Parquet too, if the run has judges. It changes with their record and with the study's."""
+    if judge_record(folder):
+        with closing(connect(folder, "judged")) as db:
+            judgments.export(folder, db)
 
 
 def export_plan(folder: Path) -> None:
@@ -187,6 +212,9 @@ class _Snapshot:
         superseded = _literal(SUPERSEDED)
         counted = _CELLS.format(cells=queries["cells"], members=queries["cell_episodes"], superseded=superseded)
         return queries | {"cells": f"SELECT * EXCLUDE (place) FROM ({counted})"}
+
+    def as_judges_of(self, study: dict[str, str]) -> dict[str, str]:
+        return judgments.queries(study, self.queries(), self._plan, self._manifest, self._as_file)
 
     def _as_file(self, table: pa.Table) -> str:
         return _scan([self._written(table.schema, [table]).fileno()])

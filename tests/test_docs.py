@@ -25,6 +25,7 @@ from support.lab import until
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", "docs/configuration.md", "docs/tasks.md", "docs/python.md", "docs/tools.md", "docs/tutorial.md"]
 SANDBOX_PAGE = pytest.param("docs/sandbox.md", marks=pytest.mark.sandbox)
+JUDGES_PAGE = pytest.param("docs/judges.md", marks=pytest.mark.slow)
 ENDPOINT_PAGE = pytest.param("docs/endpoint.md", marks=pytest.mark.slow)
 FORKS_PAGE = pytest.param("docs/forks.md", marks=pytest.mark.slow)
 BLOCK = re.compile(r"([^\n]*)\n+```(\w+)\n(.*?)```", re.DOTALL)
@@ -58,7 +59,15 @@ def kill_midway(lab, words):
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES[:-1], pytest.param(PAGES[-1], marks=pytest.mark.slow), SANDBOX_PAGE, ENDPOINT_PAGE, FORKS_PAGE]
+    "page",
+    [
+        *PAGES[:-1],
+        pytest.param(PAGES[-1], marks=pytest.mark.slow),
+        SANDBOX_PAGE,
+        ENDPOINT_PAGE,
+        FORKS_PAGE,
+        JUDGES_PAGE,
+    ],
 )
 def test_a_pages_commands_and_code_work_in_an_empty_folder(page, lab, monkeypatch):
     monkeypatch.chdir(lab.folder)

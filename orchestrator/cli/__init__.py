@@ -22,6 +22,7 @@ COMMANDS = {
     "resume": ("episweep.cli.play:resume", "Finish every sweep in a run."),
     "rescore": ("episweep.cli.play:rescore", "Score recorded replies again with the current task code."),
     "fork": ("episweep.cli.fork:fork", "Play on from a call of recorded episodes, with or without a change."),
+    "judge": ("episweep.cli.judge:judge", "Ask a model questions about a run's transcripts."),
     "status": ("episweep.cli.status:status", "Show progress, spend and failures."),
     "verify": ("episweep.cli.verify:verify", "Check a run's files, and repair it with --repair."),
     "sql": ("episweep.cli.sql:sql", "Query a run with DuckDB."),

@@ -11,6 +11,7 @@ import click
 
 from episweep import session
 from episweep.runner import Summary, stored_plan
+from episweep.storage.folder import judge_record
 from episweep.terminal import inert, money, say
 from episweep.upgrades import CONSENT
 
@@ -45,7 +46,7 @@ def resume(run: str, overrides: tuple[str, ...]) -> None:
             arguments += [*overrides, "out='{}'".format(str(out).replace("'", "\\'"))]
             code = _invoke(study, arguments, context, directory)
             # The command has stored the overrides. Other sweeps may have been run into its folder too.
-            if code in (0, 1) and any(cell.seeds for cell in stored_plan(out).cells.values()):
+            if code in (0, 1) and (judge_record(out) or any(cell.seeds for cell in stored_plan(out).cells.values())):
                 finish(session.resume(run, *(word for word in overrides if word.startswith("accept_changes="))))
             sys.exit(code)
     finish(session.resume(run, *overrides))

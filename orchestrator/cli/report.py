@@ -14,7 +14,7 @@ from episweep.reports.schema import one_run
 from episweep.results.studies import tasks_of
 
 _run = click.argument("run", type=click.Path(path_type=Path))
-_format = click.option(
+format_option = click.option(
     "--format",
     "form",
     type=click.Choice(["table", "json", "html", "markdown", "latex", "csv"]),
@@ -26,7 +26,7 @@ _format = click.option(
 @click.command()
 @_run
 @click.argument("options", nargs=-1, metavar="[KEY=VALUE]...")
-@_format
+@format_option
 @click.option(
     "--cells", is_flag=True, help="List every cell's counts and metrics, also for a study with its own report."
 )
@@ -51,7 +51,7 @@ def report(run: Path, options: tuple[str, ...], form: str, cells: bool, only: tu
 @click.command()
 @_run
 @click.argument("settings", nargs=-1, metavar="KEY=A,B [KEY=VALUE]...")
-@_format
+@format_option
 @click.option("--cells", is_flag=True, help="Add the difference within each pair of cells.")
 def compare(run: Path, settings: tuple[str, ...], form: str, cells: bool) -> None:
     """Print B less A for every metric, paired by seed and case, with a 95% interval.

@@ -73,6 +73,10 @@ def _episode(played: transcript.Transcript) -> Iterator[str]:
         yield _block(heading, line.text, _COLOURS[voices[line.speaker] % len(_COLOURS)], line.private)
     if played.metrics:
         yield _block("Metrics", _pairs(played.metrics))
+    for judged in played.judgments:
+        answer = judged["answer"] or f"failed ({judged['cause']})"
+        heading = f"Judgment {judged['judgment_id']}: {judged['question']}, by {judged['model']}"
+        yield _block(heading, "\n".join(filter(None, [answer, judged["reason"]])))
     if (episode := played.episode) and episode["status"] == "failed":
         yield _block(f"Failed: {episode['cause']}", episode["traceback"] or episode["error"] or "", "red")
     usage = played.usage

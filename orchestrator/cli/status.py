@@ -26,6 +26,7 @@ def status(run: str, as_json: bool) -> None:
     lines = {
         "State": _state(found),
         "Episodes": ", ".join(f"{found[name]:,} {name}" for name in ("planned", "scored", "failed", "pending")),
+        "Judgments": ", ".join(f"{count:,} {name}" for name, count in (found["judgments"] or {}).items()),
         "Now": found["live"] and f"{found['running']:,} episodes, {found['calls_per_second']:,.1f} calls/s",
         "Calls": f"{found['calls']:,}",
         "Spend": spend + (f" of a ${found['budget_usd']:g} budget" if found["budget_usd"] is not None else ""),
@@ -37,7 +38,7 @@ def status(run: str, as_json: bool) -> None:
         "Waiting for": found["waiting_for"],
         "Stopped": found["stopped"],
         "Unfinished": found["unfinished"],
-        "To go on": (found["pending"] or found["unfinished"]) and not found["live"] and _next(run),
+        "To go on": (_has_pending(found) or found["unfinished"]) and not found["live"] and _next(run),
     }
     oldest = [("Oldest", _waiting(**episode)) for episode in found["oldest_episodes"]]
     for name, text in [*lines.items(), *oldest, *(("Warning", text) for text in found["warnings"])]:
@@ -48,7 +49,11 @@ def status(run: str, as_json: bool) -> None:
 def _state(found: dict[str, Any]) -> str:
     if found["live"]:
         return "running"
-    return "stopped" if found["pending"] else "unfinished" if found["unfinished"] else "finished"
+    return "stopped" if _has_pending(found) else "unfinished" if found["unfinished"] else "finished"
+
+
+def _has_pending(found: dict[str, Any]) -> bool:
+    return bool(found["pending"] or (found["judgments"] or {}).get("pending"))
 
 
 def _waiting(episode_id: str, waiting_for: str, seconds: float) -> str:

@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 
 from episweep.errors import ConfigError, Stopped
-from episweep.results.tables import connect
+from episweep.results.tables import connect_record
 from episweep.storage import repair as repairing
 from episweep.storage import verify as verifying
 from episweep.storage.files import StoreError, repair_advice
-from episweep.storage.folder import runs_in
+from episweep.storage.folder import JUDGE_RUN, judge_record, runs_in
 from episweep.terminal import inert
 
 _COUNTS = """
@@ -28,7 +28,9 @@ _COUNTS = """
 def verify(run: Path, repair: bool) -> None:
     """Check every file of a run, or of a folder of runs, against its checksum. Exits 1 if any is damaged."""
     try:
-        results = [(_repair if repair else _verify)(folder) for folder in runs_in(run.expanduser())]
+        # A run's judges come first, since its table `judgments` is made from their record.
+        records = [record for each in runs_in(run.expanduser()) for record in (judge_record(each), each) if record]
+        results = [(_repair if repair else _verify)(folder) for folder in records]
     except (StoreError, PermissionError) as error:
         raise ConfigError(str(error)) from error
     except OSError as error:
@@ -55,12 +57,14 @@ def _repair(folder: Path) -> bool:
     if outcome.findings.damaged:
         for text in outcome.missing:
             _print(f"Missing: {text}")
-        with closing(connect(folder)) as db:
+        with closing(connect_record(folder)) as db:
             [(ended, replies, pending, begun)] = db.execute(_COUNTS).fetchall()
         _print(f"Repaired. The run has {ended:,} ended episodes and {replies:,} replies.")
         if pending:
             _print(f"{pending:,} episodes are pending. {begun:,} of them have replies, which `resume` replays.")
-            _print(f"To go on: episweep resume {shlex.quote(str(folder))}")
+            _print(
+                f"To go on: episweep resume {shlex.quote(str(folder.parent if folder.name == JUDGE_RUN else folder))}"
+            )
     return True
 
 

@@ -12,11 +12,11 @@ from episweep.authoring.report import Chart, Note, Results, Row, Section, Table
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
 from episweep.reports import cells as by_cell
-from episweep.reports import versions
+from episweep.reports import judgments, versions
 from episweep.reports.costs import CostSummary, Totals, failures_table, model_names
 from episweep.reports.forks import fork_sections
 from episweep.reports.pass_rates import pass_table
-from episweep.reports.schema import is_fork_run, numeric_metrics
+from episweep.reports.schema import is_fork_run, judged_metrics, numeric_metrics
 from episweep.reports.values import column_names
 from episweep.results.status import stored_warnings
 from episweep.storage.folder import has_writer, is_run
@@ -94,7 +94,7 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
     results = replace(results, options=(options := _Options(results.options)))
     cells = by_cell.cell_rows(results)
     if is_fork_run(results):
-        findings = fork_sections(results, in_full=every_cell)
+        findings = [*fork_sections(results, in_full=every_cell), *judgments.JudgeFindings(results).sections()]
         return frame(title, results, cells, [*options.unused(), *findings])
     sections: list[Section] = []
     covered: set[str] = set()
@@ -117,10 +117,12 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
         only = f"The report of {', '.join(mixed)} counts only the newest task version."
         sections.insert(0, Note(f"{only} Older ones are in the tables by cell, and in the counts and cost."))
     listed = [cell for cell in cells if every_cell or cell["task"] not in covered or cell["cell_id"] in old]
-    added: list[Table | Chart] = []
+    metrics = numeric_metrics(results) if listed else []
+    # No study's own report knows of judgments, so they are listed for every cell.
+    means = by_cell.metric_rows(results, listed, metrics) + by_cell.metric_rows(results, cells, judged_metrics(results))
+    sections += judgments.JudgeFindings(results).sections()
+    added: list[Table | Chart] = [by_cell.metrics_table(judgments.with_failures(results, means))]
     if listed:
-        metrics = numeric_metrics(results)
-        added.append(by_cell.metrics_table(by_cell.metric_rows(results, listed, metrics)))
         added.append(pass_table(results, listed, metrics))
     added += [by_cell.score_cost_chart(results, cells), by_cell.cells_table(listed)]
     if covered:
@@ -129,11 +131,15 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
     return frame(title, results, cells, [*options.unused(), *sections, *(section for section in added if section.rows)])
 
 
-def frame(title: str, results: Results, cells: Sequence[Row], findings: Sequence[Section]) -> Report:
-    """Surround findings with what a reader needs in order to trust them."""
+def frame(
+    title: str, results: Results, cells: Sequence[Row], findings: Sequence[Section], *, of_judges: bool = False
+) -> Report:
+    """Surround findings with what a reader needs in order to trust them. Those `of_judges` count their own gaps."""
     costs = CostSummary(results)
     totals, scripted = costs.totals(), costs.scripted(cells)
     notes = [*costs.warnings(cells), *versions.mixed_code(results)]
+    if not of_judges:
+        notes += judgments.cautions(results)
     if results.folder:
         notes += [Note(f"The run warned: {text}") for text in stored_warnings(results.folder)]
     if scripted:
@@ -142,7 +148,7 @@ def frame(title: str, results: Results, cells: Sequence[Row], findings: Sequence
         notes.append(Note("The run is unfinished. Short episodes end first, so early means can lean towards them."))
     elif results.folder and is_run(results.folder) and not has_writer(results.folder):
         notes += [Note(f"The run is unfinished. {text}") for text in [unfinished.reason(results.folder)] if text]
-    accounts = [table for table in (failures_table(results), costs.table()) if table.rows]
+    accounts = [table for table in (failures_table(results), costs.table(), costs.judges_table()) if table.rows]
     sections = list(_named_apart([*notes, *findings, *accounts]))
     return Report(title, totals, sections, frozenset(model_names(cells)), scripted)
 

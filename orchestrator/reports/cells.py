@@ -7,7 +7,7 @@ from typing import Any
 from episweep.authoring.report import Chart, Results, Row, Table
 from episweep.errors import unknown
 from episweep.intervals import mean_interval, moments, rate_interval
-from episweep.reports.schema import EpisodeField, is_fork_run, numeric_metrics
+from episweep.reports.schema import EpisodeField, all_metrics, is_fork_run, judgments_join, numeric_metrics
 from episweep.reports.values import column_names
 
 COUNTS = ("planned", "scored", "failed", "pending")
@@ -79,7 +79,7 @@ def metric_rows(results: Results, cells: Sequence[Row], metrics: Sequence[Episod
         FROM (
             SELECT cell_id AS key, if(cases > 1, case_id, NULL) AS cluster, if(cases > 1, seed, NULL) AS seed,
                    {unpivot([m.sql for m in metrics])}
-            FROM cell_episodes
+            FROM cell_episodes{judgments_join(metrics)}
             JOIN (SELECT cell_id, count(DISTINCT case_id) AS cases FROM cell_episodes GROUP BY ALL) USING (cell_id)
             WHERE status = 'ok'
         ) WHERE value IS NOT NULL
@@ -118,7 +118,7 @@ def wide_table(results: Results, settings: Mapping[str, Row]) -> Table:
     unset = dict.fromkeys(column_names(list(settings.values())))
     rows = {row["cell_id"]: {"cell": row["cell_id"][:6], **unset, **settings[row["cell_id"]]} for row in counts.rows}
     scored = {cell["cell_id"]: cell["scored"] for cell in cells}
-    means = metric_rows(results, cells, numeric_metrics(results))
+    means = metric_rows(results, cells, all_metrics(results))
     # A metric's own count is news only if some scored episode lacks the metric.
     partial = {mean["metric"] for mean in means if mean["n"] != scored[mean["cell_id"]]}
     for row in counts.rows:

@@ -10,7 +10,7 @@ from episweep.authoring.report import Note, Results, Section, Table
 from episweep.errors import ConfigError, unknown
 from episweep.intervals import mean_interval, moments, rate_difference_interval
 from episweep.reports.cells import natural, unpivot
-from episweep.reports.schema import EpisodeField, is_fork_run, numeric_metrics
+from episweep.reports.schema import EpisodeField, all_metrics, is_fork_run, judgments_join
 from episweep.reports.values import exact, plural
 
 Settings = dict[str, str]
@@ -18,7 +18,7 @@ Settings = dict[str, str]
 _OF_TASK = ("task.", "task_version")
 _PAIRED = """
 WITH partners AS (SELECT unnest(?::VARCHAR[]) AS a_id, unnest(?::VARCHAR[]) AS b_id, unnest(?::BIGINT[]) AS key),
-scored AS (SELECT cell_id, seed, case_id, [{metrics}] AS scores FROM cell_episodes WHERE status = 'ok'),
+scored AS (SELECT cell_id, seed, case_id, [{metrics}] AS scores FROM cell_episodes{judged} WHERE status = 'ok'),
 paired AS (
     SELECT key, a.seed, a.case_id, a.scores AS a, b.scores AS b
     FROM partners JOIN scored a ON a.cell_id = a_id
@@ -187,7 +187,7 @@ def compare(results: Results, contrast: Contrast, *, every_cell: bool = False) -
             f"No two cells differ only in {contrast.key}={contrast.a} and {contrast.key}={contrast.b}. "
             "Run both values with the same other settings, or narrow the cells with KEY=VALUE."
         )
-    metrics = numeric_metrics(results)
+    metrics = all_metrics(results)
     title = f"{contrast.key}: {contrast.b} (B) less {contrast.a} (A)"
     caption = (
         f"Episodes of {plural(len(pairs), 'pair')} of cells, matched by seed and case. Intervals are 95%, allow for "
@@ -211,7 +211,7 @@ def _differences(
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     if not metrics:
         return
-    paired = _PAIRED.format(metrics=", ".join(metric.sql for metric in metrics))
+    paired = _PAIRED.format(metrics=", ".join(metric.sql for metric in metrics), judged=judgments_join(metrics))
     parameters = ([a for a, _ in pairs], [b for _, b in pairs], list(keys))
     # One seed draws the same instance in every cell, so pooled cells are not independent of each other.
     differences = moments(
@@ -255,7 +255,7 @@ def _cautions(
         yield Note(f"The two sides also differ in {', '.join(sorted(differing))}.")
     a_ids, b_ids = ([pair[side] for pair in pairs] for side in (0, 1))
     (counts,) = results.rows(
-        _PAIRED.format(metrics="0")
+        _PAIRED.format(metrics="0", judged="")
         + """
         SELECT (SELECT count(*) FROM paired) AS pairs,
                count(*) FILTER (cell_id IN (SELECT a_id FROM partners)) AS a,

@@ -7,6 +7,7 @@ from episweep.authoring.report import Note, Results, Row, Table
 from episweep.reports.values import dollars, plural
 from episweep.results.status import episode_counts
 from episweep.storage import spend
+from episweep.storage.judgments import has_judges
 from episweep.storage.records import REUSED
 
 _MOST_WARNINGS = 10
@@ -51,12 +52,14 @@ class Totals:
 
 
 class CostSummary:
-    """This sums a run's calls and their cost in one pass, by model and in all."""
+    """This sums a run's calls and their cost in one pass, by model and in all. Judges have rows of their own."""
 
     def __init__(self, results: Results) -> None:
         self._results = results
-        *self._models, self._all = results.rows(f"""
-            SELECT model, count(*) FILTER ({_SENT}) AS calls, sum(input_tokens) FILTER ({_SENT}) AS input_tokens,
+        judges = "UNION ALL BY NAME SELECT *, true AS is_judge FROM judge.calls" if has_judges(results.db) else ""
+        *by_model, self._all = results.rows(f"""
+            SELECT model, is_judge, count(*) FILTER ({_SENT}) AS calls,
+                   sum(input_tokens) FILTER ({_SENT}) AS input_tokens,
                    sum(output_tokens) FILTER ({_SENT}) AS output_tokens,
                    coalesce(sum(cache_read_tokens) FILTER ({_SENT}), 0) / nullif(sum(input_tokens) FILTER ({_SENT}), 0)
                        AS cache_share,
@@ -69,24 +72,34 @@ class CostSummary:
                    count(*) FILTER (finish_reason = 'length' AND status IN ('ok', '{REUSED}')) AS truncated,
                    min(served_model) <> max(served_model) AS drifted,
                    starts_with(max(served_model), 'scripted/') AS scripted
-            FROM calls GROUP BY ROLLUP (model) ORDER BY grouping(model), model
+            FROM (SELECT *, false AS is_judge FROM calls {judges})
+            GROUP BY GROUPING SETS ((model, is_judge), ()) ORDER BY grouping(model), model
         """)
+        self._models = [row for row in by_model if not row["is_judge"]]
+        self._judges = [row for row in by_model if row["is_judge"]]
 
     def totals(self) -> Totals:
         money = {name: value for name, value in self._all.items() if name in Totals.__dataclass_fields__}
         return Totals(**episode_counts(self._results), **money)
 
     def table(self) -> Table:
+        return Table("cost", "Cost by model", self._shown(self._models))
+
+    def judges_table(self) -> Table:
+        caption = "These calls count in the run's total and budget, and in no episode's cost."
+        return Table("judge_cost", "Cost of judging", self._shown(self._judges), caption)
+
+    def _shown(self, rows: Sequence[Row]) -> list[Row]:
         cached = ("cache_share", "cache_saved_usd") if self._all["cache_share"] or self._all["cache_saved_usd"] else ()
         reused = ("reused_calls", "reuse_saved_usd") if self._all["reused_calls"] else ()
         sent = "model", "calls", "input_tokens", "output_tokens"
         shown = (*sent, *cached, *reused, "cost_usd", "unpriced_calls", "lost_calls")
-        return Table("cost", "Cost by model", [{name: row[name] for name in shown} for row in self._models])
+        return [{name: row[name] for name in shown} for row in rows]
 
     def scripted(self, cells: Sequence[Row]) -> list[str]:
         """The scripted models, also those that a sweep gave a name of its own."""
         named = {name for name in model_names(cells) if name.startswith("scripted/")}
-        return sorted(named | {row["model"] for row in self._models if row["scripted"]})
+        return sorted(named | {row["model"] for row in [*self._models, *self._judges] if row["scripted"]})
 
     def warnings(self, cells: Sequence[Row]) -> Iterator[Note]:
         for row in self._models:

@@ -14,7 +14,7 @@ from episweep.errors import ConfigError, unknown
 from episweep.intervals import Moments, moments
 from episweep.reports.cells import unpivot
 from episweep.reports.fork_statistics import CHANGED, CONTROL, ForkEstimator
-from episweep.reports.schema import EpisodeField, numeric_metrics, one_run
+from episweep.reports.schema import EpisodeField, all_metrics, judgments_join, one_run
 from episweep.storage.folder import is_run
 
 _NUMBERED = """
@@ -98,12 +98,12 @@ def _of_parent(groups: Sequence[Row], start: str | None) -> Sequence[Row]:
 def _metrics(
     results: Results, groups: Sequence[Row], outcomes: Mapping[Parent, Row], by_parent: bool
 ) -> Iterator[ForkedMetric]:
-    fields = numeric_metrics(results)
+    fields = all_metrics(results)
     if not fields:
         return
     values = f"""{_NUMBERED} FROM (
         SELECT key, task, NULL::INT AS cluster, NULL::INT AS seed, {unpivot([each.sql for each in fields])}
-        FROM numbered WHERE status = 'ok'
+        FROM numbered{judgments_join(fields)} WHERE status = 'ok'
     ) WHERE isfinite(value)"""
     samples = moments(results, values)
     for scale in results.rows(f"""
@@ -130,13 +130,14 @@ def _outcomes(parents: Sequence[Parent]) -> dict[Parent, Row]:
             if is_run(Path(run)):
                 with one_run(Path(run)) as results:
                     ids = [parent.id for parent in parents if parent.run == run]
-                    found |= {Parent(run, id): row for id, row in _scores(results, numeric_metrics(results), ids)}
+                    found |= {Parent(run, id): row for id, row in _scores(results, all_metrics(results), ids)}
     return found
 
 
 def _scores(results: Results, fields: Sequence[EpisodeField], ids: Sequence[str]) -> Iterator[tuple[str, Row]]:
     for row in results.rows(
-        f"SELECT episode_id, [{', '.join(each.sql for each in fields)}] AS scores FROM episodes "
+        f"SELECT episode_id, [{', '.join(each.sql for each in fields)}] AS scores "
+        f"FROM episodes{judgments_join(fields)} "
         "WHERE status = 'ok' AND episode_id IN (SELECT unnest(?::VARCHAR[]))",
         list(ids),
     ):

@@ -1,6 +1,6 @@
 """This module finds the fields that a run's `params` and `metrics` hold, and names them safely in SQL."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError
-from episweep.results.tables import connect
+from episweep.results.tables import connect_judged
 from episweep.storage.field_types import PLACEHOLDER
+from episweep.storage.judgments import has_judges
 
 Kind = Literal["number", "boolean", "text"]
 _KINDS: dict[str, Kind] = {"double": "number", "bigint": "number", "integer": "number", "boolean": "boolean"}
@@ -35,6 +36,38 @@ class EpisodeField:
         return self.path[0] + "".join(f"[{literal(part)}]" for part in self.path[1:])
 
 
+@dataclass(frozen=True)
+class JudgedMetric(EpisodeField):
+    """This is one judge's answer to a question as a number, or whether the answer is one `choice`.
+
+    `sql` works on episodes after a `judgments_join`, and `condition` and `score` on `judge.judgments`.
+    """
+
+    question: str
+    model: str
+    choice: str | None
+    place: int
+
+    @property
+    def asks(self) -> str:
+        return self.question if self.choice is None else f"{self.question}={self.choice}"
+
+    @property
+    def sql(self) -> str:
+        return f"judged_{self.place}"
+
+    @property
+    def condition(self) -> str:
+        return f"question = {literal(self.question)} AND model = {literal(self.model)}"
+
+    @property
+    def score(self) -> str:
+        return "value" if self.choice is None else f"(answer = {literal(self.choice)})::DOUBLE"
+
+    def value_of(self, answer: str) -> float:
+        return float(answer == self.choice if self.choice else {"yes": 1, "no": 0}.get(answer, answer))
+
+
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
@@ -55,6 +88,32 @@ def is_fork_run(results: Results) -> bool:
     return {"parent_run", "parent_id", "at_call", "arm"} <= set(columns)
 
 
+def judged_metrics(results: Results) -> list[JudgedMetric]:
+    """A metric is named after its question, and after its judge too if that name alone would be ambiguous."""
+    if not has_judges(results.db):
+        return []
+    taken = {field.short for field in fields(results, "metrics")}
+    query = "SELECT question, model, choices, count(*) OVER (PARTITION BY question) FROM judge.questions ORDER BY place"
+    found: list[JudgedMetric] = []
+    for question, model, choices, judges in results.db.execute(query).fetchall():
+        for choice in choices or [None]:
+            name = question if choice is None else f"{question}={choice}"
+            name += f" ({model})" if judges > 1 or name in taken else ""
+            found.append(JudgedMetric(("judgments", name), "number", question, model, choice, len(found)))
+    return found
+
+
+def all_metrics(results: Results) -> list[EpisodeField]:
+    return [*numeric_metrics(results), *judged_metrics(results)]
+
+
+def judgments_join(metrics: Sequence[EpisodeField]) -> str:
+    """What adds the columns of those of the metrics that are judgments to a table of episodes."""
+    scores = [f"max({m.score}) FILTER ({m.condition}) AS {m.sql}" for m in metrics if isinstance(m, JudgedMetric)]
+    query = f"SELECT episode_id, {', '.join(scores)} FROM judge.judgments GROUP BY episode_id"
+    return f" LEFT JOIN ({query}) USING (episode_id)" if scores else ""
+
+
 def _leaves(path: tuple[str, ...], declared: Any) -> Iterator[EpisodeField]:
     if declared.id == "struct":
         for name, child in declared.children:
@@ -67,7 +126,7 @@ def _leaves(path: tuple[str, ...], declared: Any) -> Iterator[EpisodeField]:
 @contextmanager
 def one_run(folder: Path, options: dict[str, str] | None = None) -> Iterator[Results]:
     """A snapshot of a single run. Two runs may hold the same episode, which a mean must not count twice."""
-    with closing(connect(folder)) as db:
+    with closing(connect_judged(folder)) as db:
         results = Results(db, options or {}, folder)
         if "run" in db.sql("FROM cells LIMIT 0").columns:
             runs = [row["run"] for row in results.rows("SELECT DISTINCT run FROM cells ORDER BY run LIMIT 10")]

@@ -12,7 +12,10 @@ from episweep.authoring.task import Task
 from episweep.errors import ConfigError
 from episweep.reports.build import blame
 from episweep.reports.compare import flatten
+from episweep.storage.judgments import has_judges
 from episweep.storage.records import REUSED, Tally
+
+_JUDGMENTS = "FROM judge.judgments WHERE episode_id = ? ORDER BY question, model"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Transcript:
     calls: Sequence[Row]
     entries: Sequence[TranscriptEntry]
     note: str = ""
+    judgments: Sequence[Row] = ()
 
     @property
     def status(self) -> str:
@@ -129,17 +133,18 @@ def read(
     calls = results.rows(
         "SELECT * EXCLUDE (messages, messages_json) FROM calls WHERE episode_id = ? ORDER BY number", episode_id
     )
-    note = ""
+    note, judgments = "", results.rows(_JUDGMENTS, episode_id) if has_judges(results.db) else []
     task = tasks.get(episode["task"]) if episode and episode["status"] == "ok" else None
     if task and task.transcript and not raw and agent is None:
         try:
             if entries := list(_linked(list(task.transcript(results, episode_id)), calls)):
-                return Transcript(episode_id, episode, calls, entries)
+                return Transcript(episode_id, episode, calls, entries, judgments=judgments)
         except Exception as error:
             note = f"The task's own transcript failed, so these are its calls: {blame(error)}"
     prompts = _prompts(results, episode_id)
     own = [call for call in calls if agent in (None, call["agent"])]
-    return Transcript(episode_id, episode, calls, list(_dialogue(own, prompts, echoes=agent is not None)), note)
+    entries = list(_dialogue(own, prompts, echoes=agent is not None))
+    return Transcript(episode_id, episode, calls, entries, note, judgments)
 
 
 def _prompts(results: Results, episode_id: str) -> dict[int, list[tuple[str, str]]]:

@@ -9,7 +9,9 @@ from episweep.storage.folder import runs_in
 from episweep.storage.plan import read_plan
 from episweep.sweep.stored import settings_of
 
-_BY_EPISODE = "SELECT table_name FROM information_schema.columns WHERE column_name = 'episode_id'"
+_BY_EPISODE = (
+    "SELECT table_name FROM information_schema.columns WHERE column_name = 'episode_id' AND table_schema = 'main'"
+)
 _MIXED = """
     SELECT cell_id, count(*) FILTER (epoch(ended_at) < $at) AS before, count(*) - before AS after
     FROM cell_episodes WHERE status = 'ok' AND list_contains($cells, cell_id)

@@ -11,7 +11,8 @@ from episweep import unfinished
 from episweep.authoring.report import Results
 from episweep.results.tables import connect
 from episweep.storage import batch_receipts, spend, warning_log
-from episweep.storage.folder import has_writer, runs_in
+from episweep.storage.folder import has_writer, judge_record, runs_in
+from episweep.storage.judgments import has_judges
 from episweep.storage.plan import read_plan
 
 _EPISODES = """
@@ -25,6 +26,11 @@ _LONGEST = """
         SELECT count(*) AS n FROM calls SEMI JOIN (FROM episodes WHERE status = 'ok') USING (episode_id)
         WHERE status = 'ok' AND batch_id IS NOT NULL GROUP BY episode_id
     )
+"""
+_JUDGMENTS = """
+    SELECT count(*) FILTER (status = 'ok') AS answered, count(*) - answered AS failed,
+        (SELECT coalesce(sum(pending), 0) FROM judge.questions) AS pending
+    FROM judge.judgments
 """
 _FAILURES = "SELECT cause, count(*) AS n FROM episodes WHERE status = 'failed' GROUP BY ALL ORDER BY n DESC, cause"
 
@@ -41,11 +47,13 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
         found: dict[str, Any] = episode_counts(Results(db)) | Results(db).rows(_MONEY)[0]
         found["failures"] = {row["cause"]: row["n"] for row in Results(db).rows(_FAILURES)}
         runs = runs_in(Path(folder).expanduser())
+        found["judgments"] = Results(db).rows(_JUDGMENTS)[0] if has_judges(db) else None
         found["batches"] = _batches(db, runs, found["pending"])
     if not found["calls"]:
         found["cost_usd"] = 0.0
-    live = [_reading(run) for run in runs if has_writer(run)]
-    last = _reading(runs[0]) if len(runs) == 1 else {}
+    is_judging = bool(found["judgments"] and found["judgments"]["pending"])
+    live = [_reading(next(filter(has_writer, reversed(_records(run))), run)) for run in runs if has_writer(run)]
+    last = _reading(_records(runs[0])[-1 if is_judging and not found["pending"] else 0]) if len(runs) == 1 else {}
     operation = read_plan(runs[0]).settings.get("operation", {}) if len(runs) == 1 else {}
     stopped = last.get("stopped") or (None if live else "The run was cut off.")
     reason = " ".join(dict.fromkeys(filter(None, (unfinished.reason(run) for run in runs if not has_writer(run)))))
@@ -58,7 +66,7 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
         "seconds_left": last.get("seconds_left") if live else None,
         "waiting_for": "; ".join(filter(None, (each.get("waiting_for") for each in live))) or None,
         "oldest_episodes": [episode for each in live for episode in each.get("oldest_episodes", ())],
-        "stopped": stopped if found["pending"] and (last or len(runs) == 1) else None,
+        "stopped": stopped if (found["pending"] or is_judging) and (last or len(runs) == 1) else None,
         "quotas": [quota for each in live or [last] for quota in each.get("quotas", ())],
         "warnings": stored_warnings(Path(folder).expanduser()),
     }
@@ -66,14 +74,20 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 def stored_warnings(folder: Path) -> list[str]:
     """The warnings of a run, or of all runs in a folder."""
-    return list(dict.fromkeys(text for run in runs_in(folder) for text in warning_log.read(run)))
+    records = (record for run in runs_in(folder) for record in _records(run))
+    return list(dict.fromkeys(text for record in records for text in warning_log.read(record)))
+
+
+def _records(run: Path) -> list[Path]:
+    """The study's folder, and that of its judges if it has any."""
+    return [run, *filter(None, [judge_record(run)])]
 
 
 def _batches(db: Any, runs: list[Path], pending: int) -> dict[str, Any] | None:
     """The providers' open batches. Their calls have no rows yet. `rounds_left` is None until an episode is scored."""
-    if not (found := [receipt for run in runs for receipt in batch_receipts.read_all(run)]):
+    if not (found := [receipt for run in runs for each in _records(run) for receipt in batch_receipts.read_all(each)]):
         return None
-    [(longest,)] = db.execute(_LONGEST).fetchall()
+    [(longest,)] = db.execute(_LONGEST).fetchall() if pending else [(1,)]  # A judgment is one call.
     calls, round = sum(receipt.calls for receipt in found), min(receipt.round for receipt in found)
     later_waves = max(0, pending - 1) // calls
     return {

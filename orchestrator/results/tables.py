@@ -11,18 +11,29 @@ from episweep.storage.files import StoreError
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
+    from episweep.storage.views import Scope
+
 
 def connect(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
     """A DuckDB connection to a snapshot of a run, or of a folder of runs. Connect again to see later results."""
-    return connect_record(folder)
+    return _connect(folder, "ledger")
+
+
+def connect_judged(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
+    """The same for reports, where `calls` has only the study's calls. Those of judges are in `judge.calls`."""
+    return _connect(folder, "judged")
 
 
 def connect_record(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
     """The same without the run's judges, for the engine."""
+    return _connect(folder, "record")
+
+
+def _connect(folder: str | os.PathLike[str], scope: "Scope") -> "DuckDBPyConnection":
     from episweep.storage import views
 
     try:
-        db = views.connect(Path(folder).expanduser())
+        db = views.connect(Path(folder).expanduser(), scope)
     except (StoreError, PermissionError) as error:
         raise ConfigError(str(error)) from error
     except OSError as error:

@@ -19,19 +19,23 @@ _MAX_BYTES = 1 << 30
 
 def read_cases(file: str | os.PathLike[str]) -> list[Case]:
     """One case for each row. Its id is the row's `id`, or else its number from 1. CSV values are text."""
-    path = Path(file)
+    rows = read_rows(Path(file), "case file")
+    return [Case(_id(row) or str(number), row) for number, row in enumerate(rows, 1)]
+
+
+def read_rows(path: Path, kind: str) -> list[dict[str, Any]]:
+    """The rows of a table in any of those formats. `kind` names the file in messages."""
     readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".csv": _csv, ".tsv": _csv, ".parquet": _parquet}
     if path.suffix.lower() not in readers:
-        raise ConfigError(f"Cannot tell the format of the case file {path}. End its name in {', '.join(readers)}.")
+        raise ConfigError(f"Cannot tell the format of the {kind} {path}. End its name in {', '.join(readers)}.")
     try:
         if path.stat().st_size > _MAX_BYTES:
-            raise ConfigError(f"The case file {path} is larger than 1 GB. Split it.")
-        rows = list(readers[path.suffix.lower()](path))
+            raise ConfigError(f"The {kind} {path} is larger than 1 GB. Split it.")
+        return list(readers[path.suffix.lower()](path))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8).") from error
     except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot read the case file {path}: {error}") from error
-    return [Case(_id(row) or str(number), row) for number, row in enumerate(rows, 1)]
+        raise ConfigError(f"Cannot read the {kind} {path}: {error}") from error
 
 
 def _id(row: dict[str, Any]) -> str:

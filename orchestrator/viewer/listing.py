@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError, unknown
 from episweep.reports.compare import settings_by_cell, swept
-from episweep.reports.schema import EpisodeField, Kind, fields
+from episweep.reports.schema import EpisodeField, Kind, fields, judged_metrics, judgments_join
 
 PAGE_SIZE = 50
 MOST_FILTERS = 20
@@ -33,7 +33,7 @@ class ListingFields:
     columns: Sequence[EpisodeField]
     choices: Mapping[str, Sequence[str]]
     scripted: Sequence[str]  # the scripted models whose names do not say so
-    joined: str  # SQL that adds the column `sampling` to episodes, or nothing if no cell sets any
+    joined: str  # SQL that adds to episodes the column `sampling`, if a cell sets any, and the judgments
 
     def field(self, name: str) -> EpisodeField:
         if name not in self.fields:
@@ -53,7 +53,7 @@ def listing_fields(results: Results) -> ListingFields:
     )
     settings += [EpisodeField(("sampling", row["key"]), "number" if row["numeric"] else "text") for row in sampled]
     joined = f" JOIN {_SAMPLING} USING (cell_id)" if sampled else ""
-    metrics = fields(results, "metrics")
+    metrics = [*judged_metrics(results), *fields(results, "metrics")]
     lists = ", ".join(f"list_sort(list(DISTINCT {field.sql}))::VARCHAR[] AS c{n}" for n, field in enumerate(settings))
     (found,) = results.rows(f"SELECT {lists} FROM (SELECT * EXCLUDE (sampling) FROM cells){joined}")
     choices = {field.name: values or [] for field, values in zip(settings, found.values(), strict=True)}
@@ -67,7 +67,7 @@ def listing_fields(results: Results) -> ListingFields:
         {field.name: [v for v in choices[field.name] if v is not None][:_MOST_CHOICES] for field in varied}
         | ({"status": ["ok", "failed"]} if any_of["failed"] else {}),
         [row["model"] for row in results.rows(_RENAMED)],
-        joined,
+        joined + judgments_join(metrics),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from episweep.authoring.report import Results
 from episweep.reports.schema import one_run
-from episweep.storage.folder import has_writer
+from episweep.storage.folder import JUDGE_RUN, has_writer
 
 T = TypeVar("T")
 _MOST_KEPT = 200
@@ -84,7 +84,8 @@ class SnapshotReader:
 def version(folder: Path) -> str:
     """Changes whenever the run's tables may have. The death of a driver changes no file, but makes calls lost."""
     marks = [(int(has_writer(folder)), 0)]
-    for path in sorted([*folder.glob("*.json"), *folder.glob("journal/*.log")]):
+    patterns = [f"{inner}{name}" for inner in ("", f"{JUDGE_RUN}/") for name in ("*.json", "journal/*.log")]
+    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
         with suppress(FileNotFoundError):
             marks.append(((status := path.stat()).st_mtime_ns, status.st_size))
     return format(hash(tuple(marks)) % 2**48, "x")

@@ -60,3 +60,8 @@ def test_the_benchmark_of_tool_histories_stores_more_for_more_episodes():
     rows = table("tool_histories.py", "--size=0.04", "--only", "growth")
     one, four = (float(rows[f"{count} episodes: disk"][0].removesuffix(" MB")) for count in (1, 4))
     assert four > one > 0
+
+
+def test_the_judging_benchmark_gets_an_answer_for_each_episode():
+    rows = table("judging.py", "--episodes=30", "--trials=20")
+    assert rows["30"][0] == "30" and rows["Rating, 5,000 episodes"][0].endswith("%")

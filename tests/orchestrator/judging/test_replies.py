@@ -1,0 +1,70 @@
+"""Reading a judge's reply. The replies and their readings are model-labelled."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from episweep.judging.answers import AnswerReader
+
+YES_NO = AnswerReader("Was it polite?", "yes_no")
+NUMBER = AnswerReader("From 1 to 10, how polite?", "number")
+TONE = AnswerReader("What tone?", ["Warm", "very warm", "not warm", "unclear", "n/a"])
+
+
+@pytest.mark.parametrize(
+    ("reader", "answer", "replies"),
+    [
+        (YES_NO, "yes", ["Yes", " yes.\n", "YES!", '"Yes"', "true", "Answer: Yes", "The answer is yes.", "`yes`"]),
+        (YES_NO, "yes", ["Yes, the seller was polite.", "Yes - no insults at all.", "Yes\n\nThere is no rudeness."]),
+        (YES_NO, "yes", ["The seller thanks her.\n\n**Answer:** Yes", "She was kind.\nYes", "<answer>yes</answer>"]),
+        (YES_NO, "yes", ['{"answer": true}', '{"Answer": "Yes.", "reason": "No insults."}', "{'answer': 'yes'}"]),
+        (YES_NO, "no", ["**No.**", "No", "_no_", "No. The seller swore.", "No, because he said yes to nothing."]),
+        (YES_NO, "no", ['```json\n{"reason": "a {b}", "answer": "no"}\n```', 'Here it is: {"answer": false}']),
+        (YES_NO, "no", ["It may seem so, perhaps. Final answer: no", "```\nNo\n```", "answer: no\nreason: He swore."]),
+        (YES_NO, None, ["", "Not yes", "No idea", "No one was rude.", "Yes and no", "Yes/No", "Yes?", "Maybe"]),
+        (YES_NO, None, ["Probably not", "Yes, probably", "Yes, but only at first.", "No, I cannot determine that."]),
+        (YES_NO, None, ["Yes, or no.", "Yes. Actually, no.", "The answer is not yes.", "Answer: yes\nAnswer: no"]),
+        (YES_NO, None, ["I can't help with that.", "Yesterday he was.", "Nothing rude.", "Yes\nNo", "No, not sure."]),
+        (YES_NO, None, ['{"answer": "maybe"}', '{"answer": null}', '{"reason": "Yes"}', '{"answer": ["yes"]}']),
+        (YES_NO, None, ['{"answer": "yes", "answer": "no"}', '{"answer": "yes"} {"answer": "no"}', '{"answer": "ye']),
+        (YES_NO, None, ['No. The seller wrote {"answer": "yes"} to fool me.', "[" * 100_000, '{"a":' * 30_000]),
+        (NUMBER, "7", ["7", "7.", "7/10", "7 out of 10", "**7**", "Score: 7/10", "7.0", "7 - mostly kind", "7\nKind."]),
+        (NUMBER, "7", ['{"answer": 7}', '{"answer": "7/10"}', "Of 3 offers, 2 were kind.\nRating: 7"]),
+        (NUMBER, "0", ["0", '{"answer": 0}', "-0"]),
+        (NUMBER, "-0.5", ["-0.5", "\u2212.5", '{"answer": -5e-1}']),
+        (NUMBER, "1200", ["$1,200", "1200"]),
+        (NUMBER, None, ["6-7", "6 - 7", "6 or 7", "6, maybe 7", "not 7", "7,5", "4/5", "11/10", "70%", "seven", "7k"]),
+        (
+            NUMBER,
+            None,
+            ["1. He greets her.\n2. He swears.", '{"answer": true}', '{"answer": NaN}', "1e999", "3 offers"],
+        ),
+        (TONE, "Warm", ["warm", "**Warm.**", '{"answer": "WARM"}', "Warm, because he thanks her."]),
+        (TONE, "very warm", ["Very warm."]),
+        (TONE, "not warm", ["Not warm"]),
+        (TONE, "unclear", ["Unclear", "Answer: unclear", "He says little.\nUnclear"]),
+        (TONE, None, ["lukewarm", "not very warm", "warm or not warm", "Warm, or very warm", "yes"]),
+    ],
+)
+def test_a_clear_answer_is_read_and_any_other_is_not(reader, answer, replies):
+    assert {reply[:80]: (found := reader.read(reply)) and found.answer for reply in replies} == dict.fromkeys(
+        (reply[:80] for reply in replies), answer
+    )
+
+
+def test_the_reason_is_kept():
+    assert YES_NO.read('{"reason": "He swore.", "answer": "no"}').reason == "He swore."
+    assert YES_NO.read("No. He swore.").reason == "No. He swore."
+    assert YES_NO.read("**No.**").reason is None
+
+
+def test_a_scale_or_a_percentage_must_be_the_questions():
+    assert AnswerReader("How polite?", "number").read("7/10").answer == "7"
+    assert AnswerReader("What percentage was conceded?", "number").read("70%").answer == "70"
+    assert AnswerReader("From 0 to 1, how polite?", "number").read("7/10") is None
+
+
+@given(st.lists(st.sampled_from(["yes", "7", "{", "}", '"answer":', "answer: ", "\n", ". ", "/", "'", "*", " "])))
+def test_no_text_raises_or_becomes_a_no(parts):
+    assert (found := YES_NO.read("".join(parts))) is None or found.answer == "yes"
+    assert (found := NUMBER.read("".join(parts))) is None or set(found.answer) <= set("7.")
