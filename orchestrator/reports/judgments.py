@@ -144,6 +144,9 @@ class JudgeFindings:
                 | {"not_judged": asked["episodes"] - asked["answered"] - asked["failed"]}
             )
         caption = "Means over the answered judgments of all cells, with 95% intervals. A yes counts as 1."
+        if is_fork_run(self._results):
+            rows = [{name: value for name, value in row.items() if not name.startswith("mean")} for row in rows]
+            caption = "`episweep report` gives these as metrics of the forks, with the arms apart."
         return Table("judgments", "Judgments", rows, caption)
 
     def _failures(self) -> Table:
@@ -190,6 +193,8 @@ class JudgeFindings:
         yield Table("confusion", "Confusion table", confused, "How often each label met each answer of the judge.")
         if corrected:
             caption = "By prediction-powered inference, with 95% intervals. `labels_alone` ignores the judge."
+            if is_fork_run(self._results):
+                caption += " These figures pool all forks, so they show the judge's bias and no effect of a change."
             yield Table("corrected", "Corrected for the judge's bias", corrected, caption)
             yield Note(_RANDOM)
 

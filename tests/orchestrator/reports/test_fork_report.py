@@ -205,6 +205,12 @@ def test_no_command_or_page_shows_a_figure_that_pools_the_arms(tmp_path):
     episweep.fork(parents, "model=scripted/conceder", at=1, samples=2, out=run)
 
     assert list(as_json("report", run)["tables"]) == ["fork_effects", "fork_counts", "cost"]
+    (questions := tmp_path / "questions.yaml").write_text(
+        """questions: {rent: {ask: 'Said "rent"?', answer: yes_no}}"""
+    )
+    command("judge", run, questions, "model=scripted/keyword")
+    judged = as_json("report", run)["tables"]
+    assert judged["fork_effects"]["rows"][-1]["metric"] == "rent" and "mean" not in judged["judgments"]["rows"][0]
     assert "holds forks" in command("compare", run, "model=scripted/erratic,scripted/conceder", code=2)
     assert "holds forks" in command("report", parents, f"anchors={run}", code=2)
     with viewing(run) as address:
