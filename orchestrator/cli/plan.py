@@ -70,7 +70,7 @@ def _lines(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         refusal = " Until then, `run` refuses budget.usd." if found["budget"] else ""
         yield "No price", f"{model} has none. Set api.price.input and api.price.output.{refusal}"
     for pool in found["unknown_quotas"]:
-        yield "No quota", f"None is known for {pool}, so it may take longer. Set api.rpm and api.tpm."
+        yield "No quota", f"None is known for {pool}, so it may take longer. For a provider, set api.rpm and api.tpm."
     yield from (("Warning", warning) for warning in found["warnings"])
 
 

@@ -103,6 +103,8 @@ class Admission:
             self._queue_warm()
         if self.parked:
             self._queue_parked()
+        if not self.queues:
+            return self._context.now + wait
         for pool, queue in sorted(self.queues.items(), key=lambda item: item[1][0][0]):
             wait = min(wait, self._admit_from(pool, queue, cutoff))
             if not queue:
@@ -160,7 +162,7 @@ class Admission:
                 heapq.heappush(self.parked.setdefault(full, []), heapq.heappop(queue))
                 continue
             charge = pool.typical = route.charge(call.asked)
-            if excess := quota.too_large(charge):
+            if charge[1] > quota.fewest_tokens and (excess := quota.too_large(charge)):
                 self._episodes.abort(call.episode, "too_large", f"{excess} Shorten the prompt, or raise the quota.")
             elif usd and usd > ledger.left_usd:
                 self._episodes.out_of_money(call.episode, usd)

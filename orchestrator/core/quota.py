@@ -21,25 +21,25 @@ def lowest(limits: Iterable[float | None]) -> float | None:
 
 
 class Meter:
-    """Spaces out amounts. The strictest providers allow a burst of one second; this one stays within half of that."""
+    """Spaces out amounts. The strictest providers allow a burst of one second; this one stays within half of that.
 
-    __slots__ = ("_at", "_credit", "_debt", "burst_seconds", "rate")
+    An amount that goes is added to `debt`.
+    """
+
+    __slots__ = ("_at", "_credit", "burst_seconds", "debt", "rate")
 
     def __init__(self, rate: float) -> None:
         self.rate, self.burst_seconds = rate, 0.25
-        self._debt = self._credit = self._at = 0.0
+        self.debt = self._credit = self._at = 0.0
 
     def wait(self, amount: float, now: float) -> float:
         """Not above 0 if the amount may go. Every call passes here, and `min` and `max` would double its time."""
         rate = self.rate
-        debt = self._debt - (now - self._at) * rate
-        self._debt = debt = debt if debt > 0.0 else 0.0
+        debt = self.debt - (now - self._at) * rate
+        self.debt = debt = debt if debt > 0.0 else 0.0
         self._at, usual = now, rate * self.burst_seconds
         burst = usual if amount <= usual else 2 * usual - amount
         return (debt - burst if burst > 0.0 else debt) / rate
-
-    def take(self, amount: float) -> None:
-        self._debt += amount
 
     def correct(self, excess: float, is_last: bool) -> None:
         """A call took `excess` more than was charged.
@@ -47,16 +47,16 @@ class Meter:
         If others have gone since, the provider's second has passed: a refund would be a burst, so it is only a credit.
         """
         if is_last:
-            self._debt = max(0.0, self._debt + excess)
+            self.debt = max(0.0, self.debt + excess)
         elif (credit := self._credit - excess) < 0:
-            self._debt, self._credit = self._debt - credit, 0.0
+            self.debt, self._credit = self.debt - credit, 0.0
         elif credit <= 2 * self.rate:
             self._credit = credit
         else:
             self._credit = min(credit, max(2 * self.rate, -4 * excess))
 
     def fill(self, now: float) -> None:
-        self._debt, self._at = self.rate / 4, now
+        self.debt, self._at = self.rate / 4, now
 
 
 class Quota:
@@ -91,6 +91,7 @@ class Quota:
                 self._meters.setdefault(unit, Meter(0)).rate = _MARGIN * limit / 60 * max(self.parts[unit], 1e-9)
             else:
                 self._meters.pop(unit, None)
+        self.fewest_tokens = lowest(self.limits[1:]) or math.inf  # a call within this cannot be too large
 
     def advertise(self, limits: Sequence[float | None], now: float) -> None:
         self._advertised = [new or old for new, old in zip(limits, self._advertised, strict=True)]
@@ -163,9 +164,9 @@ class Quota:
         if wait > 0:
             return wait
         for unit, meter in self._meters.items():
-            meter.take(charge[unit])
+            meter.debt += charge[unit]
         if is_paced:
-            pacer.take(1)
+            pacer.debt += 1
         pace.admitted(now)
         self.in_flight += 1
         return 0.0

@@ -28,13 +28,14 @@ def test_a_server_with_512_slots_is_kept_full():
     assert use_of_capacity(play(10_000, turns=2, slots=(512,), latency=4)) >= 0.9
 
 
-@pytest.mark.parametrize(("slots", "episodes"), [(1, 200), (32, 2000)])
+@pytest.mark.parametrize(("slots", "episodes"), [(1, 200), pytest.param(32, 2000, marks=pytest.mark.slow)])
 def test_replies_of_very_uneven_length_do_not_mislead_it(slots, episodes):
     world = play(episodes, slots=(slots,), latency=5, unevenness=1.3)
     lengths = sorted(request.work for request in world.provider.log)
     assert lengths[-1] > 500 * lengths[0] and use_of_capacity(world) >= 0.9
 
 
+@pytest.mark.slow
 def test_prompts_that_grow_until_calls_take_30_times_as_long_do_not_mislead_it():
     growing = {"turns": 20, "prompt_growth": 3000, "prefill": 0.5, "latency": 1}
     assert use_of_capacity(play(400, slots=(32,), **growing)) >= 0.9
