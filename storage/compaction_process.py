@@ -25,12 +25,14 @@ class CompactionProcess:
         self._folder, self._lock = folder, lock
         self._process: subprocess.Popen[bytes] | None = None
 
-    def compact(self, before: int) -> bool:
-        """Whether it was done. If not, the child is gone, and the caller can do the same work to learn why."""
+    def compact(self, before: int, everything: bool) -> bool:
+        """Whether it was done. If not, there is no child, and the caller can do the same work to learn why."""
+        if everything and not self._process:  # A run that is this short would only wait for the child to start.
+            return False
         with suppress(OSError):
             process = self._process = self._process or self._start()
             assert process.stdin and process.stdout
-            process.stdin.write(b"%d\n" % before)
+            process.stdin.write(b"%d %d\n" % (before, everything))
             if process.stdout.read(1) == _DONE:
                 return True
         self.close()
@@ -70,7 +72,8 @@ def _serve(folder: Path, parent: int) -> None:
     regroup.MOST_HELD = 12
     gc.disable()  # It would search the same records over and over.
     for line in sys.stdin:
-        compact_if_needed(folder, int(line), read_plan(folder).cells, everything=False)
+        before, everything = map(int, line.split())
+        compact_if_needed(folder, before, read_plan(folder).cells, bool(everything))
         os.write(1, _DONE)
         gc.collect()
 

@@ -134,7 +134,7 @@ class Store:
     def _compact(self, before: int, everything: bool) -> None:
         if error := self._moved():
             raise error
-        if everything or not (self._process and self._process.compact(before)):
+        if not (self._process and self._process.compact(before, everything)):
             from episweep.storage.compact import compact_if_needed
 
             compact_if_needed(self.folder, before, self.plan.cells, everything)
