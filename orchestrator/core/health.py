@@ -3,6 +3,8 @@
 import math
 from enum import Enum, auto
 
+from episweep.core.enums import members_only
+
 # So many requests, sent one after another, must all fail before a model counts as down. Chance alone rarely does that.
 _FAILURES_IN_A_ROW = 8
 _MOST_REMEMBERED = 10_000
@@ -10,6 +12,7 @@ _MOST_REMEMBERED = 10_000
 _FIRST_WINDOW, _WINDOW_GROWTH, _LAST_WINDOW = 8, 4, 2048
 
 
+@members_only
 class ModelState(Enum):
     UP = auto()
     DOWN = auto()  # its calls are held, and probes go one at a time

@@ -8,6 +8,9 @@ from enum import Enum, auto
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
+from episweep.core.enums import members_only
 from episweep.core.quota import Charge
 from episweep.core.replicas import Replica
 from episweep.core.routes import Route
@@ -19,6 +22,7 @@ from episweep.storage.records import Asked, Ended, Tally, Text
 from episweep.worker.protocol import Recorded
 
 
+@members_only
 class RunState(Enum):
     STARTING = auto()  # the workers are not ready yet
     RUNNING = auto()
@@ -27,6 +31,7 @@ class RunState(Enum):
     DONE = auto()
 
 
+@members_only
 class EpisodeState(Enum):
     PLAYING = auto()
     ABORTED = auto()  # the core has ended it, and its worker has yet to confirm that
@@ -34,6 +39,7 @@ class EpisodeState(Enum):
     CLOSED = auto()
 
 
+@members_only
 class CallState(Enum):
     QUEUED = auto()  # for quota and money
     HELD = auto()  # until its model is back, or until a 403 is understood
@@ -220,8 +226,7 @@ class ActiveEpisode:
     homes: dict[tuple[Route, str], Replica] | None = None  # the replica of each agent, which has its prefix cached
 
 
-@dataclass(eq=False, slots=True)
-class Call:
+class Call(Struct, eq=False):
     """One request of an episode, through all its attempts. A queue skips a call that has left its state."""
 
     asked: Asked

@@ -78,7 +78,7 @@ class Price(Struct, frozen=True, omit_defaults=True):
         return rates
 
     def _factor(self, speed: str | None, region: str | None) -> float:
-        return self.factors.get(speed or "", 1.0) * self.factors.get(region or "", 1.0)
+        return self.factors.get(speed or "", 1.0) * self.factors.get(region or "", 1.0) if speed or region else 1.0
 
     def unpriced_key(self, terms: Terms) -> str | None:
         """The sampling key that asks for a dearer service whose rates are not known."""
