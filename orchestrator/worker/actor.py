@@ -24,6 +24,8 @@ _LINGER = 0.003
 _HEARTBEAT = 5.0
 # Seconds for which a worker that is to exit waits for grants that are on their way.
 _LAST_GRANTS = 1.0
+# Seconds within which Slurm's SIGTERM reaches a worker. A step's process may get it first.
+_SIGNAL_SPREAD = 2.0
 _decode = msgspec.msgpack.Decoder(Orders).decode
 
 
@@ -85,6 +87,8 @@ class Actor:
             async with asyncio.timeout(_HEARTBEAT):
                 await self._ready.wait()
         await asyncio.sleep(_LINGER)
+        if self._termination.take_warning():
+            await asyncio.sleep(_SIGNAL_SPREAD)
         self._ready.clear()
         reports = self._worker.collect()
         return msgspec.msgpack.encode(self._only_answers(reports) if self._termination.is_requested else reports)

@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -119,6 +120,7 @@ class Slurm:
         return dict(re.findall(r"(\w+)=(\S*)", self.command("scontrol", "show", "job", id)))
 
     def has_ended(self, id):
+        time.sleep(0.25)  # Tests poll this, and each look costs a process.
         return self.job(id)["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL")
 
     def output(self, id):

@@ -1,6 +1,5 @@
 """Connects to a Ray cluster, or starts one: a private one on loopback, or one on the nodes of a Slurm job."""
 
-import ctypes
 import logging
 import math
 import os
@@ -21,6 +20,7 @@ from typing import Any
 from episweep.errors import ConfigError, Stopped
 from episweep.runtime.ray import processes, slurm
 from episweep.sweep.schema import Engine
+from episweep.worker.termination import get_handler, set_handler
 
 # Without the second, Ray uploads the working folder under `uv run`, `.env` included.
 # Without the third, its autoscaler writes to standard output, which is for results.
@@ -146,17 +146,12 @@ def _wait_for_head(address: str) -> None:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` installs a crash handler for SIGTERM, which aborts the driver 3 s into its grace period.
-
-    This runs outside the main thread, where the `signal` module may not set a handler, so it uses Python's C interface.
-    """
-    read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-    write = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
-    handler = read(signal.SIGTERM)
+    """`ray.init` installs a crash handler for SIGTERM, which aborts the driver 3 s into its grace period."""
+    handler = get_handler(signal.SIGTERM)
     try:
         yield
     finally:
-        write(signal.SIGTERM, handler)
+        set_handler(signal.SIGTERM, handler)
 
 
 def _skip_sigterm(node: Any) -> None:

@@ -21,8 +21,9 @@ def shielded() -> Iterator[None]:
     """Processes that start within this inherit a signal mask, so that they stay while the driver records their calls.
 
     A terminal that closes signals the whole group, and `scancel` signals every process of a job.
+    A blocked SIGCONT still continues a process, and stays for a worker to see.
     """
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM])
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP, signal.SIGTERM, signal.SIGCONT])
     try:
         yield
     finally:

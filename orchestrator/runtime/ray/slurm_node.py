@@ -36,7 +36,8 @@ def _run_ray(head: str, cpus: int) -> str | None:
         ray = _start_ray(head, cpus, log)
         while not select.select([0], [], [], 1)[0] or os.read(0, 1024):
             if ray.poll() is not None:
-                return "\n".join(log.read_text(errors="replace").splitlines()[-_LAST_LINES:])
+                lines = log.read_text(errors="replace").splitlines()
+                return "\n".join([line for line in lines if "[state-dump]" not in line][-_LAST_LINES:])
         return None
     finally:
         processes.kill_all(processes.started_with(scratch))

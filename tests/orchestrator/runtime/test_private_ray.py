@@ -162,3 +162,31 @@ def test_a_ray_worker_opens_no_more_sockets_than_it_may(lab):
         few = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (700, 700))
         lab.command("run", *settings, f"out={lab.out}", *server.overrides(), preexec_fn=few)
     assert lab.sql("SELECT status, count(*) FROM calls GROUP BY ALL") == [("ok", 1200)]
+
+
+@pytest.mark.slow
+def test_a_worker_that_alone_gets_sigterm_hands_over_its_calls_and_is_replaced(lab):
+    own = lab.task(f"""
+        import signal
+
+        @task
+        async def signalled(params, episode):
+            folder, call = Path({str(lab.folder)!r}), asyncio.ensure_future(episode.agent("a").reply("Hi"))
+            await episode.step("wait", wait_for, str(folder / "sent"))
+            if is_first := not (folder / "signalled").exists():
+                (folder / "signalled").touch()
+                signal.raise_signal(signal.SIGTERM)
+            await call
+            return dict(after_signal=is_first)
+
+        def wait_for(path):
+            while not os.path.exists(path):
+                time.sleep(0.05)
+    """)
+    with Server(latency=2) as server:
+        driver = lab.start("run", own, "model=openai/m", "engine=ray", "out=run", *server.overrides())
+        server.wait_for("billed", 1, timeout=200)
+        (lab.folder / "sent").touch()
+        assert driver.wait(200) == 0
+        assert lab.sql("SELECT status FROM calls") == [("ok",)] and server.ledger()["billed"] == 1
+    assert lab.one("SELECT metrics.after_signal FROM episodes") == 0
