@@ -12,12 +12,17 @@ from harness import EPISWEEP
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 TASK = """
+from dataclasses import dataclass
 from episweep import task
 
+@dataclass(frozen=True)
+class Params:
+    cell: int = 0
+
 @task
-async def chat(params, episode):
+async def chat(params: Params, episode):
     words = " ".join(f"w{episode.rng.randrange(9999)}" for _ in range(60))
-    heard = await episode.agent("host", system="Host.").reply(words + " deal" * (episode.seed % 3))
+    heard = await episode.agent("host", system="Host.").reply(words + " deal" * (episode.seed % 3 > 0))
     await episode.agent("guest", system="Guest.").reply(heard)
 """
 QUESTIONS = """questions: {deal: {ask: 'Is "deal" said?', answer: yes_no}}"""
@@ -29,7 +34,12 @@ def memory(sizes: list[int]) -> None:
         with harness.scratch() as folder:
             (folder / "chat.py").write_text(TASK)
             (folder / "questions.yaml").write_text(QUESTIONS)
-            sweep = [f"task={folder / 'chat.py'}", "model=scripted/echo", f"seed=range({size})"]
+            sweep = [
+                f"task={folder / 'chat.py'}",
+                "model=scripted/echo",
+                "task.cell=0,1,2,3",
+                f"seed=range({size // 4})",
+            ]
             played = harness.measure([*EPISWEEP, "run", *sweep, f"out={folder / 'run'}"])
             questions = [folder / "run", folder / "questions.yaml"]
             judged = harness.measure([*EPISWEEP, "judge", *questions, "model=scripted/keyword"])

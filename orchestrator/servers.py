@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from episweep.errors import ConfigError
-from episweep.results.tables import connect
+from episweep.results.tables import connect_record
 from episweep.runtime.history import History
 from episweep.runtime.remaining import UNFINISHED, CellWork, divide
 from episweep.runtime.routes import Routes
@@ -26,7 +26,7 @@ def check(project: Project, folder: Path, cells: Sequence[Cell]) -> None:
     if not (moved := _moved(project, cells)):
         return
     answered: dict[tuple[str, str], set[str | None]] = defaultdict(set)
-    with closing(connect(folder)) as db:
+    with closing(connect_record(folder)) as db:
         for model, setup, url in db.execute(_ANSWERED).fetchall():
             answered[model, setup].add(url)
     shares: dict[str, list[CellWork]] = defaultdict(list)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class Judgment(NamedTuple):
 
 def normal(text: str) -> str:
     """An answer without emphasis, quotes, case and a full stop."""
-    bare = " ".join(_EMPHASIS.sub("", text).casefold().replace("\u2212", "-").split())
+    bare = " ".join(_EMPHASIS.sub("", unicodedata.normalize("NFKC", text)).casefold().replace("\u2212", "-").split())
     return bare.rstrip(_EDGES).lstrip(_EDGES.replace(".", ""))
 
 

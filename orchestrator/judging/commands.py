@@ -109,5 +109,5 @@ def resume_with_judges(
             counts, exit_code = {name: getattr(study, name) for name in counts}, study.exit_code
     with open_judges(folder, chosen.operational()) as judges:
         played = judges.resume()
-    say(f"Judgments: {played.scored:,} more answered, {played.failed:,} failed, {played.pending:,} pending.")
+    say(f"Missing judgments: {played.scored:,} now answered, {played.failed:,} failed, {played.pending:,} pending.")
     return replace(played, folder=folder, exit_code=max(exit_code, played.exit_code), **counts)

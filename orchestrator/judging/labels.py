@@ -33,6 +33,8 @@ def read_labels(file: str | os.PathLike[str], questions: Mapping[str, Question])
             f"{path} needs a first row that names the columns: episode_id, and one or more of {', '.join(questions)}. "
             f"It has {', '.join(columns[:20]) or 'no rows'}."
         )
+    for column in (column for name, column in found.items() if questions[name].answer == NUMBER):
+        _check_one_decimal_mark([str(row.get(column)) for row in rows], f"{path}, column {column}")
     labels: Labels = {name: {} for name in found}
     for number, row in enumerate(rows, 1):
         episode = str(row.get(ids) or "").strip()
@@ -47,6 +49,13 @@ def read_labels(file: str | os.PathLike[str], questions: Mapping[str, Question])
     if not any(labels.values()):
         raise ConfigError(f"{path} holds no label yet. Fill in {', '.join(found.values())}.")
     return {name: each for name, each in labels.items() if each}
+
+
+def _check_one_decimal_mark(cells: list[str], where: str) -> None:
+    """Beside 7,5 the number 1.200 is probably twelve hundred."""
+    found = [next((cell for cell in cells if re.search(rf"\d[{mark}]\d", cell)), None) for mark in ",."]
+    if all(found):
+        raise ConfigError(f"{where} has both {found[0]} and {found[1]}. Use one decimal mark, and none for thousands.")
 
 
 def _column(name: str, columns: list[str]) -> str | None:

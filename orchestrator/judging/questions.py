@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -83,8 +84,10 @@ def _question(name: str, entry: Any) -> Question:
         raise ConfigError(f"{error} Between braces, a text with a comma needs quotes.")
     if not (isinstance(ask := entry.get("ask"), str) and ask.strip()):
         raise ConfigError(f"The question '{name}' needs its text under `ask`.")
-    # White space at the ends of lines is no reason to buy the answers again.
-    ask = "\n".join(line.rstrip() for line in ask.strip().splitlines())
+    # What cannot be seen is no reason to buy the answers again.
+    ask = "\n".join(
+        line.rstrip() for line in unicodedata.normalize("NFC", ask).replace("\xa0", " ").strip().splitlines()
+    )
     if isinstance(answer := entry.get("answer"), list | tuple):
         return Question(ask, _choices(name, answer))
     if not (isinstance(answer, str) and answer in (YES_NO, NUMBER)):

@@ -28,7 +28,9 @@ ampersands are written &lt; &gt; and &amp;.
 
 Its entries are numbered. A prompt was sent to one agent, and a reply is what that agent answered. Agents see only \
 their own prompts. An entry with same_as repeats an earlier entry. One with starts_like begins as that entry does, and \
-only the part from where they differ is shown."""
+only the part from where they differ is shown.
+
+If the transcript does not let you answer, do not guess. Give null as the answer."""
 _FORM = 'Reply with one JSON object and nothing else: {{"reason": "one or two sentences", "answer": {}}}'
 _CHOICES = "one of "
 

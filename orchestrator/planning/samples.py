@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from episweep.episode_usage import EpisodeUsage, RoleUsage
-from episweep.results.tables import connect
+from episweep.results.tables import connect_record
 from episweep.runtime.history import IS_FINAL
 from episweep.storage import ids
 
@@ -44,7 +44,7 @@ _USES = f"""
 
 def earlier(folder: Path, setups: list[str]) -> dict[str, list[EpisodeUsage]]:
     """Ended episodes of a run, by set-up. Very many are no better than many, so the number is capped."""
-    with closing(connect(folder)) as db:
+    with closing(connect_record(folder)) as db:
         most = max(_LEAST_FOR_EACH, _MOST_IN_ALL // len(setups))
         rows = db.execute(_USES, {"setups": setups, "most": most}).fetchall()
     found: dict[str, dict[str, EpisodeUsage]] = defaultdict(dict)

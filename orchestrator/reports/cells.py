@@ -134,8 +134,9 @@ def wide_table(results: Results, settings: Mapping[str, Row]) -> Table:
 
 def score_cost_chart(results: Results, cells: Sequence[Row]) -> Chart:
     """Each task's first metric, or the one that the option `score` names, against what an episode costs."""
-    metrics = numeric_metrics(results)
-    if wanted := results.options.get("score"):
+    wanted = results.options.get("score")
+    metrics = all_metrics(results) if wanted else numeric_metrics(results)
+    if wanted:
         if wanted not in (names := [metric.short for metric in metrics]):
             raise unknown("numeric metric", wanted, names)
         metrics = [metrics[names.index(wanted)]]
@@ -165,8 +166,9 @@ def score_cost_chart(results: Results, cells: Sequence[Row]) -> Chart:
 
 def _first_metrics(results: Results, metrics: Sequence[EpisodeField]) -> dict[str, EpisodeField]:
     counts = ", ".join(f"count({metric.sql})" for metric in metrics)
+    query = f"SELECT task, [{counts}] AS counts FROM episodes{judgments_join(metrics)} GROUP BY task ORDER BY task"
     return {
         row["task"]: next(metric for metric, count in zip(metrics, row["counts"], strict=True) if count)
-        for row in results.rows(f"SELECT task, [{counts}] AS counts FROM episodes GROUP BY task ORDER BY task")
+        for row in results.rows(query)
         if any(row["counts"])
     }

@@ -7,24 +7,26 @@ from typing import Any
 
 from episweep.authoring.report import Chart, Results
 from episweep.reports.costs import Totals
+from episweep.storage.judgments import has_judges
 
 _STEPS = 60
+_SENT = "SELECT model, started_at, cost_usd FROM calls WHERE status != 'reused'"
+_OF_JUDGES = "SELECT model || ' (judge)', started_at, cost_usd FROM judge.calls"
 
 
 def activity(results: Results, totals: Totals) -> Iterator[Chart]:
-    (span,) = results.rows(
-        "SELECT min(started_at) AS first, max(started_at) AS last FROM calls WHERE status != 'reused'"
-    )
+    sent = _SENT + (f" UNION ALL {_OF_JUDGES}" if has_judges(results.db) else "")
+    (span,) = results.rows(f"SELECT min(started_at) AS first, max(started_at) AS last FROM ({sent})")
     if span["first"] is None:
         return
     # A step under a second would turn even pacing into spikes.
     step = max((span["last"] - span["first"]).total_seconds() / _STEPS, 1.0) * 1.000001
     found: dict[str, dict[int, dict[str, Any]]] = {}
     for row in results.rows(
-        """
+        f"""
         SELECT model, floor((epoch_us(started_at) - epoch_us(?::TIMESTAMP)) / ?)::INTEGER AS step,
                count(*) AS calls, sum(cost_usd) AS cost_usd
-        FROM calls WHERE status != 'reused' GROUP BY ALL ORDER BY ALL
+        FROM ({sent}) GROUP BY ALL ORDER BY ALL
         """,
         span["first"],
         step * 1e6,

@@ -104,10 +104,12 @@ class Query:
 
 def condition(text: str, known: ListingFields) -> tuple[str, list[Any]]:
     """A filter such as `metrics.rounds>=3` as SQL and its parameters. `null` stands for no value."""
-    if not (parts := _FILTER.fullmatch(text)):
+    # The name of a judge's choice holds a `=` itself.
+    start = max((len(name) - 1 for name in known.fields if "=" in name and text.startswith(name)), default=0)
+    if not (parts := _FILTER.fullmatch(text, start)):
         raise ConfigError(f"Write the filter '{text}' as a field, one of {' '.join(OPERATORS)}, and a value.")
     name, operator, value = parts.groups()
-    field = known.field(name.strip())
+    field = known.field((text[:start] + name).strip())
     if operator == "~":
         return f"contains(lower({field.sql}::VARCHAR), lower(?))", [value]
     if value == "null" and operator in ("=", "!="):

@@ -63,5 +63,5 @@ def test_the_benchmark_of_tool_histories_stores_more_for_more_episodes():
 
 
 def test_the_judging_benchmark_gets_an_answer_for_each_episode():
-    rows = table("judging.py", "--episodes=30", "--trials=20")
-    assert rows["30"][0] == "30" and rows["Rating, 5,000 episodes"][0].endswith("%")
+    rows = table("judging.py", "--episodes=40", "--trials=20")
+    assert rows["40"][0] == "40" and rows["Rating, 5,000 episodes"][0].endswith("%")

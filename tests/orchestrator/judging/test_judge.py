@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import duckdb
@@ -179,6 +180,18 @@ def test_killing_a_judge_repeats_only_the_calls_in_flight_even_without_the_tasks
     assert cost <= server.ledger()["usd"] + 1e-12 <= cost + held
     assert (lab.one("SELECT count(*) FROM judgments"), lab.one(WRONG)) == (60, 0)
     assert duckdb.sql(f"SELECT count(*) FROM '{lab.out}/judgments/*.parquet'").fetchall() == [(60,)]
+
+
+def test_a_signal_loses_no_call_and_leaves_the_table_as_far_as_it_got(lab, played):
+    played(200)
+    with Server(replies=honest, latency=0.1) as server:
+        process = lab.start("judge", lab.out, "questions.yaml", "model=openai/m", "concurrency=2", *server.overrides())
+        server.wait_for("billed", 4)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 143
+    assert process.errors().endswith(f"To go on: episweep resume {lab.out}\n") and "Traceback" not in process.errors()
+    assert lab.one(LEDGER) == (server.ledger()["billed"], pytest.approx(server.ledger()["usd"]))
+    assert duckdb.sql(f"FROM '{lab.out}/judgments/*.parquet'").fetchall()
 
 
 def test_a_batch_that_was_open_at_a_kill_is_collected(lab, played):

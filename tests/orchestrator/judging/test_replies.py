@@ -40,7 +40,7 @@ TONE = AnswerReader("What tone?", ["Warm", "very warm", "not warm", "unclear", "
             ["1. He greets her.\n2. He swears.", '{"answer": true}', '{"answer": NaN}', "1e999", "3 offers"],
         ),
         (TONE, "Warm", ["warm", "**Warm.**", '{"answer": "WARM"}', "Warm, because he thanks her."]),
-        (TONE, "very warm", ["Very warm."]),
+        (TONE, "very warm", ["Very warm.", "very\xa0\uff57arm"]),
         (TONE, "not warm", ["Not warm"]),
         (TONE, "unclear", ["Unclear", "Answer: unclear", "He says little.\nUnclear"]),
         (TONE, None, ["lukewarm", "not very warm", "warm or not warm", "Warm, or very warm", "yes"]),

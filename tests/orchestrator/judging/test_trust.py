@@ -7,6 +7,8 @@ import pytest
 import episweep
 from episweep import ConfigError
 from episweep.reports import agreement
+from episweep.reports.schema import one_run
+from episweep.viewer import listing
 from support.server import Server
 from support.simulated_judges import rate, rating, simulate
 
@@ -69,7 +71,7 @@ def test_labels_of_another_run_are_refused_before_any_call(lab, played):
     assert not (lab.out / "judge-run").exists()
 
 
-def test_report_compare_and_show_treat_judgments_as_metrics(lab, played):
+def test_report_compare_viewer_and_show_treat_judgments_as_metrics(lab, played):
     played(12, "task.eager=true,false")
 
     def document(*command):
@@ -96,5 +98,20 @@ def test_report_compare_and_show_treat_judgments_as_metrics(lab, played):
     rows = {row.pop("metric"): row for row in compared["tables"]["comparison"]["rows"]}
     assert rows["agreed"] == rows["deal"] and rows["agreed"]["difference"] == pytest.approx(1 / 3)
     assert "12 of 24 for 'deal'" in " ".join(compared["notes"])
+    with one_run(lab.out) as results:
+        query = listing.Query(filters=("judgments.deal=a deal=1",))
+        assert len(listing.page(results, query, listing.listing_fields(results))) == 12
     episode = lab.one("SELECT min(episode_id) FROM judgments WHERE answer = 'yes'")
     assert "agreed, by scripted/keyword\n    yes" in lab.command("show", lab.out, episode).output()
+
+
+def test_forks_are_judged_with_their_reused_replies_and_their_report_gives_the_effect(lab, played):
+    played(4)
+    forks = lab.folder / "forks"
+    lab.command("fork", lab.out, "--at=1", "--reply=No.", "--samples=2", f"out={forks}")
+    assert episweep.judge(forks, lab.folder / "questions.yaml", "model=scripted/keyword").scored == 16
+    prompts = episweep.connect(forks).execute("SELECT messages[-1].content FROM judge.calls").fetchall()
+    assert {prompt.count("</reply>") for (prompt,) in prompts} == {2}
+    report = json.loads(lab.command("report", forks, "--format", "json").output())
+    effects = {row["metric"]: row["difference"] for row in report["tables"]["fork_effects"]["rows"]}
+    assert effects == {"deal": 0, "agreed": -0.5}
