@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import duckdb
 import pyarrow as pa
@@ -13,7 +14,9 @@ from episweep.storage.plan import NUMBER, YES_NO, Plan
 from episweep.storage.rows import typed
 from episweep.storage.step_kinds import ONCE, REWIND, SANDBOX, STEP, TOOL
 
+T = TypeVar("T")
 TABLE = "judgments"
+_LITTLE_MEMORY = "192MB"
 _FILE = f"{TABLE}/{TABLE}.parquet"
 _ROWS_AT_ONCE = 20_000
 # A record only grows, so a transcript is another only if these counts are. A judgment's case is such a version.
@@ -76,9 +79,16 @@ def has_judges(db: duckdb.DuckDBPyConnection) -> bool:
     return bool(db.execute("FROM information_schema.schemata WHERE schema_name = 'judge'").fetchall())
 
 
-def keep_small(db: duckdb.DuckDBPyConnection) -> None:
-    """Have joins of a large run's ids go to the disk rather than grow in memory."""
-    db.execute("SET threads = 1; SET memory_limit = '192MB'")
+def in_little_memory(db: duckdb.DuckDBPyConnection, work: Callable[[], T]) -> T:
+    """Have joins of a large run's ids go to the disk. If DuckDB cannot do with so little, the work starts again."""
+    db.execute(f"SET threads = 1; SET memory_limit = '{_LITTLE_MEMORY}'")
+    try:
+        return work()
+    except duckdb.OutOfMemoryException:
+        db.execute("SET memory_limit = '80%'")
+        return work()
+    finally:
+        db.execute("SET memory_limit = '80%'; RESET threads")
 
 
 def file_of(run: Path, manifest: Manifest) -> Path:
@@ -87,7 +97,6 @@ def file_of(run: Path, manifest: Manifest) -> Path:
 
 
 def export(run: Path, db: duckdb.DuckDBPyConnection) -> None:
-    keep_small(db)
     path = file_of(run, read_manifest(run))
     path.parent.mkdir(exist_ok=True)
     reader = db.sql(PUBLIC.format(f"FROM judge.{TABLE}")).to_arrow_reader(_ROWS_AT_ONCE)

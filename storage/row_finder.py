@@ -12,7 +12,7 @@ import duckdb
 import pyarrow as pa
 
 from episweep.storage import piece_reader, pieces
-from episweep.storage.judgments import keep_small
+from episweep.storage.judgments import in_little_memory
 from episweep.storage.manifest import read_manifest, table_of
 from episweep.storage.views import new_database
 
@@ -60,9 +60,8 @@ class RowFinder:
 
     def _index(self) -> pa.Table:
         with closing(new_database()) as db:
-            keep_small(db)
             queries = [_INDEX.format(files=self._files[table], episodes=self._files["episodes"]) for table in _TABLES]
-            return db.sql(" UNION ALL ".join(queries)).to_arrow_table()
+            return in_little_memory(db, lambda: db.sql(" UNION ALL ".join(queries)).to_arrow_table())
 
     @contextmanager
     def near(self, ended: Sequence[int]) -> Iterator[duckdb.DuckDBPyConnection]:

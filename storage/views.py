@@ -109,7 +109,7 @@ def export_judgments(folder: Path) -> None:
     """Write `judgments` as Parquet too, if the run has judges. It changes with their record and with the study's."""
     if judge_record(folder):
         with closing(connect(folder, "judged")) as db:
-            judgments.export(folder, db)
+            judgments.in_little_memory(db, lambda: judgments.export(folder, db))
 
 
 def export_plan(folder: Path) -> None:

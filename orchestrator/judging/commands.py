@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from episweep import unfinished
-from episweep.authoring.report import Results, Row, Table
+from episweep.authoring.report import Results, Row, Section, Table
 from episweep.errors import ConfigError
 from episweep.judging.judges import models_of, open_judges, read_settings
 from episweep.judging.labels import read_labels
@@ -66,12 +66,15 @@ def judge_and_report(
     with open_judges(folder, chosen.operational()) as judges:
         played = judges.ask(questions, chosen, where, labels)
         with closing(connect_judged(folder)) as db:
-            judgments.keep_small(db)
             results = Results(db, folder=folder)
-            findings = JudgeFindings(results, list(questions), judges.selection.episode_ids)
-            sections = findings.sections()
-            counts = findings.counts(models_of(chosen))
-            report = frame(folder.resolve().name, results, cell_rows(results), sections, of_judges=True)
+
+            def read() -> tuple[dict[str, int], list[Section], Report]:
+                findings = JudgeFindings(results, list(questions), judges.selection.episode_ids)
+                sections = findings.sections()
+                report = frame(folder.resolve().name, results, cell_rows(results), sections, of_judges=True)
+                return findings.counts(models_of(chosen)), sections, report
+
+            counts, sections, report = judgments.in_little_memory(db, read)
     tables = {section.name: section.rows for section in sections if isinstance(section, Table)}
     exit_code = played.exit_code if played.stopped else int(counts["failed"] > 0)
     fields: dict[str, Any] = {**vars(played), **counts, "folder": folder, "exit_code": exit_code}

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import duckdb
 import msgspec
@@ -44,7 +45,6 @@ class Selection:
         with ExitStack() as stack:
             self._scratch = Path(stack.enter_context(TemporaryDirectory(prefix="episweep-")))
             self.db = stack.enter_context(closing(connect_judged(study)))
-            judgments.keep_small(self.db)
             self._held = stack.pop_all()
         self._is_judged = judgments.has_judges(self.db)
         self._todo: dict[str, Path] = {}
@@ -71,7 +71,7 @@ class Selection:
     def check_labelled(self, episode_ids: Collection[str]) -> None:
         """Refuse labels for another run, and ids that a spreadsheet has changed."""
         query = "SELECT unnest(?::VARCHAR[]) EXCEPT SELECT episode_id FROM episodes ORDER BY 1"
-        if episode_ids and (unknown := self.db.execute(query, [list(episode_ids)]).fetchall()):
+        if episode_ids and (unknown := self._rows(query, list(episode_ids))):
             raise ConfigError(
                 f"The labels name episodes that {self._study} does not have, such as {unknown[0][0]!r:.80} "
                 f"({len(unknown):,} in all). Give whole ids of this run in the column episode_id."
@@ -140,11 +140,14 @@ class Selection:
 
     def _write(self, query: str, path: Path) -> int:
         options = "FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 20000"
-        [(rows,)] = self.db.execute(f"COPY ({query}) TO {literal(str(path))} ({options})").fetchall()
+        [(rows,)] = self._rows(f"COPY ({query}) TO {literal(str(path))} ({options})")
         return int(rows)
 
     def _spans(self, query: str) -> Seeds:
-        return tuple(self.db.execute(_SPANS.format(query)).fetchall())
+        return tuple(self._rows(_SPANS.format(query)))
+
+    def _rows(self, query: str, *parameters: Any) -> list[Any]:
+        return judgments.in_little_memory(self.db, lambda: self.db.execute(query, parameters).fetchall())
 
     def loader(self) -> CaseLoader:
         """Ends the choosing, and frees its memory."""

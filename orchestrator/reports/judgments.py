@@ -210,10 +210,13 @@ class JudgeFindings:
         for (question, first), (other, second) in combinations(self._asked, 2):
             if question != other:
                 continue
-            answered = f"FROM {self._judgments} WHERE status = 'ok' AND question = {literal(question)}"
-            sides = [f"({answered} AND model = {literal(model)})" for model in (first, second)]
-            query = "SELECT a.answer, b.answer, count(*) FROM {} a JOIN {} b USING (episode_id) GROUP BY ALL"
-            if pairs := {(a, b): count for a, b, count in self._results.db.execute(query.format(*sides)).fetchall()}:
+            a, b = (f"any_value(answer) FILTER (model = {literal(model)})" for model in (first, second))
+            query = f"""
+                SELECT a, b, count(*) FROM (
+                    SELECT {a} AS a, {b} AS b FROM {self._judgments} WHERE question = ? GROUP BY episode_id
+                ) WHERE a IS NOT NULL AND b IS NOT NULL GROUP BY ALL
+            """
+            if pairs := {(a, b): count for a, b, count in self._results.db.execute(query, [question]).fetchall()}:
                 who = {"question": question, "judge": first, "other_judge": second, "episodes": sum(pairs.values())}
                 rows.append(who | _agreed(pairs, self._asked[question, first]["kind"] == NUMBER))
         caption = f"{_caption(rows)} Judges can agree and both be wrong."

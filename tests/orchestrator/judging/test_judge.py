@@ -234,6 +234,13 @@ def test_transcripts_are_loaded_only_shortly_before_they_are_judged(lab, played,
     assert max(ahead) <= 2 * 16 + 10
 
 
+def test_queries_that_do_not_fit_in_little_memory_get_more(lab, played, monkeypatch):
+    played(2)
+    monkeypatch.setattr("episweep.storage.judgments._LITTLE_MEMORY", "2MB")
+    assert episweep.judge(lab.out, lab.folder / "questions.yaml", "model=scripted/keyword").scored == 2
+    assert duckdb.sql(f"SELECT count(*) FROM '{lab.out}/judgments/*.parquet'").fetchall() == [(2,)]
+
+
 def test_an_episode_whose_transcript_changes_is_judged_anew_and_a_rescored_one_is_not(lab):
     code = """
         @task
