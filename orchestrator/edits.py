@@ -22,14 +22,12 @@ from episweep.runtime.history import History
 from episweep.runtime.remaining import divide
 from episweep.storage.folder import is_run
 from episweep.storage.manifest import Manifest, read_manifest
-from episweep.storage.plan import Cell
 from episweep.storage.records import Ended
-from episweep.sweep.cells import spec_of
 from episweep.sweep.edited_code import EditedCode
 from episweep.sweep.layers import Setting
 from episweep.sweep.project import Project
 from episweep.terminal import say
-from episweep.worker import differences, scripted
+from episweep.worker import differences
 from episweep.worker.dry import Halt
 
 _RECORDED = ("ok", "final", "raised", "failed", "begun")
@@ -91,20 +89,22 @@ class _EditFindings:
 
 def check(project: Project, folder: Path, command: Sequence[str] | None) -> None:
     """Take the tasks' present code as the run's own, or refuse. `command` is what the user typed, if it is one."""
-
-    def examine(name: str, files: Sequence[str], edited: EditedCode) -> None:
-        version = project.tasks[name].version
-        cells = [cell for cell in project.plan.cells.values() if (cell.task, cell.spec["version"]) == (name, version)]
-        if not (cells and is_run(folder)):
-            return
-        found, news = _replay(project, folder, cells, edited), f"The task '{name}' was edited since this run began"
+    for name, files, edited in () if project.operation.accept_changes else project.code.edits():
+        found, news = _replay(project, folder, name, edited), f"The task '{name}' was edited since this run began"
         if found.counts:
             ways = _Ways(project, name, folder, command)
             raise ConfigError("\n".join([*_findings(f"{news} ({', '.join(files)}).", found), "", *ways.of(found)]))
         if found.episodes:
-            say(f"{news}. Its {plural(found.episodes, 'recorded episode')} replay as before, so the run goes on.")
+            say(f"{news}. A replay of {plural(found.episodes, 'episode')} shows no difference, so the run goes on.")
+    project.code.accept(is_forced=project.operation.accept_changes)
 
-    project.code.check(project.operation.accept_changes, examine)
+
+def doubt(project: Project, folder: Path) -> str | None:
+    """A sentence on what an edit may have changed in work that a replay skips, if there is any such."""
+    for name, _, edited in project.code.edits():
+        if found := _replay(project, folder, name, edited).first.get(Effect.SKIPPED):
+            return found[1]
+    return None
 
 
 def typed_command(name: str, settings: Sequence[Setting]) -> list[str] | None:
@@ -115,11 +115,14 @@ def typed_command(name: str, settings: Sequence[Setting]) -> list[str] | None:
     return ["episweep", name, *map(str, words)]
 
 
-def _replay(project: Project, folder: Path, cells: Sequence[Cell], edited: EditedCode) -> _EditFindings:
-    found, manifest = _EditFindings(), read_manifest(folder)
+def _replay(project: Project, folder: Path, task: str, edited: EditedCode) -> _EditFindings:
+    found, version = _EditFindings(), project.tasks[task].version
+    cells = [cell for cell in project.plan.cells.values() if (cell.task, cell.spec["version"]) == (task, version)]
+    if not (cells and is_run(folder)):
+        return found
+    manifest = read_manifest(folder)
     # The report already says that episodes from before an accepted edit are of other code.
-    since = max(project.stored.edited.get(cells[0].task, []), default=0.0)
-    baselines = {cell.id: _edited_baseline(project, cell, edited) for cell in cells}
+    since = max(project.stored.edited.get(task, []), default=0.0)
     with closing(History(folder)) as history, closing(connect_record(folder)) as db:
         works = divide(project.plan, cells, history, _RECORDED)
         sources = sorted(
@@ -131,8 +134,8 @@ def _replay(project: Project, folder: Path, cells: Sequence[Cell], edited: Edite
             for each in chunk:
                 was = stored.get(each.source.episode)
                 if not (was and (was.at < since or was.cause == "diverged")):
-                    skipped = baselines[each.source.cell.id] or _edited_step(each, edited)
-                    found.add(each, _effect(each, was if was and was.cause in _RESULTS else None, skipped, manifest))
+                    result = was if was and was.cause in _RESULTS else None
+                    found.add(each, _effect(each, result, _unseen(each, edited), manifest))
     return found
 
 
@@ -155,19 +158,16 @@ def _effect(
     return (Effect.SCORES, "It now ends before it has made all its recorded calls.") if episode.is_cut_short else None
 
 
-def _edited_step(replayed: Replayed, edited: EditedCode) -> str | None:
-    recorded = {row.step.name for row in replayed.record.values() if row.step}
-    for (name, _), work in replayed.episode.skipped.items():
-        if name in recorded and any(map(edited.reaches, work)):
+def _unseen(replayed: Replayed, edited: EditedCode) -> str | None:
+    """What the edit may have changed without the replay showing it."""
+    episode, recorded = replayed.episode, {row.step.name for row in replayed.record.values() if row.step}
+    if episode.other_baseline:
+        return f"{episode.other_baseline} would now say something else."
+    for name, function, is_tool in episode.skipped:
+        if name in recorded and not (edited.keeps_tool if is_tool else edited.keeps_step)(function):
             return f"The edit may have changed what '{name}' does, whose recorded result a replay takes on trust."
-    return None
-
-
-def _edited_baseline(project: Project, cell: Cell, edited: EditedCode) -> str | None:
-    baselines = project.tasks[cell.task].baselines
-    for model in (each.id for each in spec_of(cell).models.values() if each.id.startswith(scripted.PREFIX)):
-        if (baseline := baselines.get(model.removeprefix(scripted.PREFIX))) and edited.reaches(baseline):
-            return f"The edit may have changed what {model} says, whose recorded replies a replay takes on trust."
+    if (episode.has_timers or recorded) and not edited.keeps_time_limits:
+        return "The edit may have changed a time limit, and a replay takes from the record whether that ran out."
     return None
 
 

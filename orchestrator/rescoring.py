@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
+from episweep import edits
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError, Stopped
 from episweep.reports import transcript
@@ -24,6 +25,7 @@ from episweep.storage.plan import Cell
 from episweep.storage.records import Began, Ended, Record
 from episweep.sweep.project import Project
 from episweep.sweep.sources import TaskSource
+from episweep.terminal import say
 from episweep.worker import differences
 
 if TYPE_CHECKING:
@@ -72,6 +74,23 @@ def keep(runner: Runner) -> Path:
     except (OSError, duckdb.IOException) as error:
         raise Stopped(f"Cannot keep the present scores in {place}: {error}. Make room, then try again.") from error
     return place
+
+
+def accept_code(runner: Runner) -> None:
+    """Every stored result is now what this code gives, so further episodes can join them.
+
+    That does not hold for work that a replay skips. If the edit may have changed that, the next command will ask.
+    """
+    project = runner.project
+    with closing(connect_record(runner.folder)) as db:
+        has_skipped = db.sql("SELECT EXISTS (FROM steps) OR EXISTS (FROM calls WHERE served_model ^@ 'scripted/')")
+        is_in_doubt = has_skipped.fetchall()[0][0] and not project.operation.accept_changes
+    if is_in_doubt and (doubt := edits.doubt(project, runner.folder)):
+        say(f"Warning: the new scores still rest on recorded work. {doubt} `run` and `resume` will ask how to go on.")
+        return
+    project.code.accept()
+    project.stored.edited.clear()
+    runner.save()
 
 
 def count_changes(run: Path, place: Path) -> int:
@@ -157,7 +176,7 @@ def preview(project: Project, run: Path, episode: str) -> tuple[list[str], bool]
         id = transcript.find(Results(db), episode)
         was = scores.read(db, manifest, [id]).get(id)
         own = (cell for cell in project.plan.cells.values() if cell.setup == ids.setup_of(id))
-        cell = next(cell for cell in own if ids.case_of(id) in (project.cases(cell) or [""]))
+        cell = next(cell for cell in own if ids.case_of(id) in (project.cases(cell) or ["", *cell.picks]))
         [[replayed]] = dry.replay(project, history, [dry.Replayable(cell, id)], runs_steps=True)
     now, count = replayed.ended, f"{len(replayed.used):,} of its {len(replayed.replies):,} recorded replies"
     lines = [f"Episode {id} asked for {count}. Nothing was stored."]

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from episweep import edits, rescoring, servers, unfinished
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError, Stopped, unknown
+from episweep.reports.values import plural
 from episweep.results.tables import connect
 from episweep.runner import Runner, Summary, folder_of, stored_plan
 from episweep.runtime.history import History
@@ -252,13 +253,10 @@ def rescore(folder: Folder, *settings: Setting, **keywords: Any) -> tuple[int, l
         scored = workload.ended - len(workload.mismatched)
         Upgrade(project, runner.folder).note_rescoring(scored, len(workload.mismatched))
         if not workload.mismatched:
-            # Every stored result is now what this code gives, so further episodes can join them.
-            project.code.accept()
-            project.stored.edited.clear()
-            runner.save()
+            rescoring.accept_code(runner)
         if changed := rescoring.count_changes(runner.folder, kept):
             undo = shlex.join(["episweep", "rescore", str(folder), "--undo"])
-            say(f"{changed:,} episodes have other scores now. The old ones are in {kept}. To put them back: {undo}")
+            say(f"Scores have changed in {plural(changed, 'episode')}. To put back the old ones, from {kept}: {undo}")
         return scored, workload.mismatched
 
 

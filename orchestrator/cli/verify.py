@@ -16,9 +16,10 @@ from episweep.storage.folder import JUDGE_RUN, judge_record, runs_in
 from episweep.terminal import inert
 
 _COUNTS = """
-    SELECT (SELECT count(*) FROM episodes), (SELECT count(*) FROM calls WHERE status = 'ok'),
+    SELECT (SELECT count(*) FROM episodes), (SELECT count(*) FROM calls WHERE status IN ('ok', 'reused')),
         (SELECT coalesce(sum(pending), 0) FROM cells),
-        (SELECT count(DISTINCT episode_id) FROM calls ANTI JOIN episodes USING (episode_id) WHERE status = 'ok')
+        (SELECT count(DISTINCT episode_id) FROM calls ANTI JOIN episodes USING (episode_id)
+            WHERE status IN ('ok', 'reused'))
 """
 
 

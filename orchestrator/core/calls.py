@@ -68,9 +68,8 @@ class Calls:
             self._notices.role_taken(progress, asked.role)
         if episode.state is not EpisodeState.PLAYING:
             self._episodes.drop_call(call)
-        elif episode.asks > progress.max_calls:
-            error = f"More than {progress.max_calls:,} calls. If meant, raise max_calls."
-            self._episodes.abort(episode, "call_limit", error)
+        elif not self._episodes.is_within_call_limit(episode):
+            return
         elif call.max_cost_usd is None and self._ledger.is_capped:
             obstacle = route.obstacle(route.terms(asked.sampling), asked.has_documents)
             self._episodes.abort(episode, "bad_request", obstacle or _NO_LIMIT)

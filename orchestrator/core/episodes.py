@@ -102,6 +102,7 @@ class Episodes:
         sent = Sent(episode.id, _UNSENT, self._context.wall, origin.base_url, None)
         self._context.effects.records += asked, sent, answered
         episode.asks += 1
+        self.is_within_call_limit(episode)
         # Forecasts must not take the next episodes to be free because this one was.
         episode.spent_usd += origin.cost_usd or 0.0
         if episode.texts is not None:
@@ -113,6 +114,12 @@ class Episodes:
             self._notices.role_taken(progress, asked.role)
         if served and not progress.cell.forked and served not in progress.served.get(asked.model, ()):
             self._notices.served(progress, asked.model, served)
+
+    def is_within_call_limit(self, episode: ActiveEpisode) -> bool:
+        """Fail an episode that has asked for more calls than it may."""
+        if is_over := episode.asks > (most := episode.pending.progress.max_calls):
+            self.abort(episode, "call_limit", f"More than {most:,} calls. If meant, raise max_calls.")
+        return not is_over
 
     def _record_step(self, episode: ActiveEpisode, row: Stepped) -> None:
         self._context.effects.records.append(row)

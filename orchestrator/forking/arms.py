@@ -1,6 +1,6 @@
 """This module makes the cells of a fork's arms from those of the parents."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Arms:
     """This makes the cells for one parent run and one change. `roles` are those that have made calls in that run."""
 
     def __init__(self, parent: Project, run: Path, change: Change, roles: Collection[str]) -> None:
-        self._parent, self._run, self._change = parent, run, change
+        self._parent, self._run, self._change, self._roles = parent, run, change, roles
         self._given = {role: typed.convert(name, str, f"roles.{role}") for role, name in self._section("roles").items()}
         for role in self._given.keys() - roles:
             raise unknown("role that made a call in the parent run:", role, roles)
@@ -61,7 +61,7 @@ class Arms:
             made.append(replace(self._arm(cell, cell, CONTROL), picks=picks))
             if self._change:
                 changed = self._with_other_models(cell)
-                changes_models |= _players(changed) != _players(cell)
+                changes_models |= _players(changed, self._roles) != _players(cell, self._roles)
                 made.append(replace(self._arm(cell, changed, CHANGED), picks=picks))
         played = {name for cell in made for name in cell.sampling}
         for name in self._section("models").keys() - played:
@@ -98,18 +98,17 @@ class Arms:
         return replace(cell, model=model, roles=roles, sampling=sampling, spec=msgspec.to_builtins(spec))
 
     def _model(self, name: str, own: Mapping[str, ModelSpec], replaced: ModelSpec) -> ModelSpec:
-        """A model that is new to the run takes over the sampling of the one that it replaces."""
+        """A model that is new to the cell takes over the sampling of the one that it replaces."""
         entry, known = self._section("models").get(name, {}), own.get(name) or self._known.get(name)
         if known and typed.plain(entry.get("id", known.id)) != known.id:
             raise ConfigError(f"The parent run has '{name}' as {known.id}. Give the other model a name of its own.")
-        shared = typed.merged((known or replaced).sampling, self._section("sampling"))
+        shared = typed.merged(own.get(name, replaced).sampling, self._section("sampling"))
         return model_spec(name, {"id": known.id if known else name, **entry}, shared)
 
 
-def _players(cell: Cell) -> object:
-    """Who plays each role, and how. A role that is set to the cell's own model is as good as unset."""
-    own = cell.model, cell.sampling[cell.model]
-    return own, {role: (name, cell.sampling[name]) for role, name in cell.roles.items() if name != cell.model}
+def _players(cell: Cell, roles: Iterable[str]) -> list[object]:
+    """Who plays each of the roles, and how."""
+    return [(name, cell.sampling[name]) for name in (cell.roles.get(role, cell.model) for role in roles)]
 
 
 def _roles_in(config: Mapping[str, Any]) -> set[str]:

@@ -66,8 +66,7 @@ def fork(
             project.code.relocate(reference, chosen.home)
         project.code.load_stored(source.cell.task for source in sources)
         edits.check(project, folder, None)
-        parent.tasks |= project.tasks
-        parent.sources |= project.sources
+        parent.code.adopt(project.code)
         with closing(History(run)) as history:
             maker = Arms(parent, run, change, history.roles())
             found = points.find(parent, history, sources, at)

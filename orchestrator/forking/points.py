@@ -1,6 +1,7 @@
 """This module chooses the parents of forks and the calls at which they branch off, and checks that both will do."""
 
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,16 +14,21 @@ from episweep.errors import ConfigError
 from episweep.reports import transcript
 from episweep.reports.values import plural
 from episweep.results.tables import connect
-from episweep.runtime import dry
+from episweep.runtime import dry, scores
 from episweep.runtime.dry import Replayable, Replayed
 from episweep.runtime.history import History
 from episweep.storage import ids
+from episweep.storage.manifest import read_manifest
 from episweep.sweep.project import Project
 from episweep.worker import differences
 from episweep.worker.protocol import Recorded
 from episweep.worker.replay import sort_record
 
 At = int | Literal["all"]
+_SHARED_ID = (
+    "The task reads episode.id, which all forks of one parent share. If it names a file or anything else outside the "
+    "episode by that, forks that run at once will get in each other's way: give concurrency=1."
+)
 
 
 @dataclass
@@ -75,9 +81,18 @@ def parents(parent: Project, run: Path, episode: str | None, where: str | None) 
 def find(parent: Project, history: History, sources: Sequence[Replayable], at: At) -> ForkPoints:
     """Replay the parents, which is free, so that no fork is paid for that could not reach its call."""
     points, lacking, retried = ForkPoints(), list[_NoSuchCall](), 0
+    edited_tasks = {name for name, *_ in parent.code.edits()}
+    for name in edited_tasks:
+        text = f"The task '{name}' was edited since the parents were played, and the forks follow the new code."
+        points.warnings[f"{text} Compare them with each other, and not with the parents' own outcomes."] = None
+    edited_tasks |= {name for name, source in parent.sources.items() if source.builtin}
     for chunk in dry.replay(parent, history, sources):
         attempts = history.failed_attempts([each.source.episode for each in chunk])
+        if edited := [each for each in chunk if each.source.cell.task in edited_tasks]:
+            _check_scores(parent, edited)
         for replayed in chunk:
+            if replayed.episode.has_read_its_id:
+                points.warnings[_SHARED_ID] = None
             failed = attempts.get(replayed.source.episode, {})
             try:
                 numbers = _add(points, replayed, failed, at)
@@ -96,6 +111,21 @@ def find(parent: Project, history: History, sources: Sequence[Replayable], at: A
         text = f"Call {at} is not the same agent's in every parent: {', '.join(sorted(points.agents))}."
         points.warnings[f"{text} To fork one agent's turn, narrow the parents with --where."] = None
     return points
+
+
+def _check_scores(parent: Project, replays: Sequence[Replayed]) -> None:
+    """The report sets the forks' metrics beside their parents', so both must be scored alike."""
+    assert parent.folder
+    manifest = read_manifest(parent.folder)
+    with closing(connect(parent.folder)) as db:
+        stored = scores.read(db, manifest, [each.source.episode for each in replays])
+    for each in (each for each in replays if not each.ended.cause):
+        was, now = stored[each.source.episode], each.ended
+        if not was.cause and (difference := differences.of_metrics(was.metrics, now.metrics)):
+            raise ConfigError(
+                f"The task now scores episode {each.source.episode} otherwise. {difference} Restore the task, or "
+                f"bring the parents up to date for free: episweep rescore {shlex.quote(str(parent.folder))}"
+            )
 
 
 def _add(points: ForkPoints, replayed: Replayed, failed: dict[int, str], at: At) -> list[int]:

@@ -16,13 +16,23 @@ from episweep.reports.fork_samples import ForkedMetric, ForkRun, read
 from episweep.reports.fork_statistics import CHANGED, CONTROL
 
 _FEW_PARENTS = 5
+_ARMS_ARE_ALIKE = f"""
+    WITH own AS (
+        SELECT DISTINCT arm, role, model, sampling, status FROM calls JOIN forks USING (episode_id)
+        WHERE status = 'ok' OR (status = 'reused' AND reused_from IS NULL)
+    )
+    SELECT bool_or(arm = '{CHANGED}') AND NOT EXISTS (
+        SELECT * EXCLUDE (arm) FROM own WHERE arm = '{CHANGED}'
+        EXCEPT SELECT * EXCLUDE (arm) FROM own WHERE arm = '{CONTROL}'
+    ) AS alike FROM own
+"""
 
 
 def fork_sections(results: Results, *, in_full: bool = False) -> list[Section]:
     """`in_full` adds each parent's own means, and every metric's rows by call."""
     run, wanted = read(results), results.options.get("score")
     counts = _counts(run)
-    sections: list[Section] = [*_cautions(run, counts), _effects(run)]
+    sections: list[Section] = [*_alike_arms(results), *_cautions(run, counts), _effects(run)]
     if any(len(calls) > 1 for calls in run.calls.values()):
         charted = _charted(run, wanted)
         sections += fork_calls.sections(run, charted, run.metrics if in_full and not wanted else charted)
@@ -98,6 +108,14 @@ def _counts(run: ForkRun) -> list[Row]:
         {"arm": arm} | {name: sum(group[name] for group in run.groups if group["arm"] == arm) for name in COUNTS}
         for arm in run.arms
     ]
+
+
+def _alike_arms(results: Results) -> Iterator[Note]:
+    if results.has_table("calls") and results.rows(_ARMS_ARE_ALIKE)[0]["alike"]:
+        yield Note(
+            "Both arms have sent the same models with the same sampling, so their difference is only noise. "
+            "The task may set that sampling itself, or the changed role may not speak after the fork."
+        )
 
 
 def _cautions(run: ForkRun, counts: Sequence[Row]) -> Iterator[Note]:

@@ -89,6 +89,7 @@ class _Player:
         self.ended = 0
         self._project, self._history, self._runs_steps = project, history, runs_steps
         self._episodes: dict[str, DryEpisode] = {}
+        self._replies: dict[str, dict[str, Recorded]] = {}
         self._has_reports = asyncio.Event()
 
     async def load(self, cells: list[Cell]) -> None:
@@ -98,16 +99,19 @@ class _Player:
         worker.obey(Orders(cells=cells))
 
     def _host(self, services: WorkerServices, start: Start) -> DryEpisode:
-        episode = self._episodes[start.episode] = DryEpisode(services, start)
+        episode = self._episodes[start.episode] = DryEpisode(services, start, self._replies.pop(start.episode))
         return episode
 
     async def play(self, sources: Sequence[Replayable]) -> list[Replayed]:
         by_id = {ids.with_setup(source.episode, source.cell.setup): source for source in sources}
         found = inheritance.read(((source.run, source.episode) for source in sources), self._history)
         records = {id: found[source.run, source.episode] for id, source in by_id.items()}
-        self._worker.obey(Orders(starts=[self._start(id, by_id[id].cell, record) for id, record in records.items()]))
-        ended: dict[str, Ended] = {}
+        waiting, ended = list(reversed(by_id)), dict[str, Ended]()
         while len(ended) < len(by_id):
+            # A task that shares state among its episodes may rely on the run's limit.
+            room = self._project.operation.concurrency - (len(by_id) - len(waiting) - len(ended))
+            due = [waiting.pop() for _ in range(min(room, len(waiting)))]
+            self._worker.obey(Orders(starts=[self._start(id, by_id[id].cell, records[id]) for id in due]))
             await self._has_reports.wait()
             self._has_reports.clear()
             reports = self._worker.collect()
@@ -120,6 +124,7 @@ class _Player:
 
     def _start(self, id: str, cell: Cell, record: Mapping[int, Recorded]) -> Start:
         case, rows = ids.case_of(id), [replace(row, origin=None) for row in record.values()]
+        self._replies[id] = {row.key: row for row in record.values() if not row.step}
         start = Start(id, cell.id, ids.split(id)[1], self._project.cases(cell).get(case), rows, offline=True)
         start.parent = ids.parent_of(case, cell.forked.parent_setup)[0] if cell.forked else None
         start.runs_steps = self._runs_steps

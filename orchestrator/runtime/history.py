@@ -117,7 +117,10 @@ class History:
         return {id: (tally, list(rows[id].values())) for id, tally in tallies.items()}
 
     def to_inherit(self, episodes: Iterable[str]) -> dict[str, dict[int, Recorded]]:
-        """The records of some episodes by number, each row with its origin, so that another episode can copy it."""
+        """The records of some episodes by number, each row with its origin, so that another episode can copy it.
+
+        For a call that the episode gave up on, the origin's latency is how long its failed attempts took.
+        """
         return self._rows(dict.fromkeys(episodes, 0.0), with_origins=True)[1]
 
     def _rows(
@@ -125,6 +128,7 @@ class History:
     ) -> tuple[dict[str, Tally], dict[str, dict[int, Recorded]]]:
         tallies, chosen = {id: Tally() for id in accepted}, {"ids": list(accepted)}
         rows: dict[str, dict[int, Recorded]] = {id: {} for id in accepted}
+        unanswered: dict[tuple[str, str], float] = defaultdict(float)
         calls = self._query(_CALLS.format(origin=_ORIGIN if with_origins else "NULL"), chosen) if accepted else ()
         for id, number, key, agent, status, cost, at, origin, served, fingerprint, *outcome in calls:
             tools, cause, error, text, reasoning, logprobs, signed, finish, *tokens = outcome
@@ -137,12 +141,14 @@ class History:
                 answer.cache_read_tokens, answer.cache_write_tokens, answer.reasoning_tokens = (
                     n or 0 for n in tokens[2:]
                 )
-                is_reused, origin = with_origins or status == REUSED, origin and Origin(*origin)
-                rows[id][number] = Recorded(key, answer, at < accepted[id], agent, None, is_reused, origin)
+                rows[id][number] = Recorded(key, answer, at < accepted[id], agent, None, status == REUSED)
+                rows[id][number].origin = origin and Origin(*origin)
+            elif origin:
+                unanswered[id, key] += Origin(*origin).latency or 0.0
         for number, id, *fields in self._query(_STEPS, chosen) if accepted else ():
             tallies[id].rows = max(tallies[id].rows, number + 1)
             rows[id][number] = recorded = Recorded.of_step(Stepped(id, *fields))
-            recorded.origin = Origin(id) if with_origins else None
+            recorded.origin = Origin(id, latency=unanswered.get((id, recorded.key))) if with_origins else None
         return tallies, {id: dict(sorted(own.items())) for id, own in rows.items()}
 
     def failed_attempts(self, episodes: Iterable[str]) -> dict[str, dict[int, str]]:

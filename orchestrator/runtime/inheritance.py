@@ -1,7 +1,7 @@
 """Reads what episodes inherit from others: a twin's replies, or a parent's record up to the call of a fork."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -36,9 +36,15 @@ def of(
             [(run, parent)] = sources[pending.id]
             found[pending.id] = _for_fork(pending, theirs[0], failed[run].get(parent, {}))
         elif theirs:
-            replies = {row.key: row for record in reversed(theirs) for row in record.values() if not row.step}
-            found[pending.id] = list(replies.values())
+            offers = {row.key: row for record in reversed(theirs) for row in _offers(record.values())}
+            found[pending.id] = list(offers.values())
     return found
+
+
+def _offers(rows: Collection[Recorded]) -> list[Recorded]:
+    """The calls that a twin gave up on after a known wait, and then its replies, which count for more."""
+    silent = [row for row in rows if row.is_cancelled and row.origin and row.origin.latency]
+    return silent + [row for row in rows if not row.step]
 
 
 def _sources(pending: PendingEpisode, own: Sequence[Recorded]) -> list[_Source]:

@@ -26,6 +26,8 @@ from episweep.sweep.project import Project
 def find(project: Project, cells: Sequence[Cell], history: History) -> dict[str, list[Twin]]:
     """The twins of each cell: first this run's, then the other run's, and in each the latest version first."""
     reuse, found = project.operation.reuse, defaultdict[str, list[Twin]](list)
+    if isinstance(reuse, str) and "reuse" in project.settings.given and Path(reuse) != project.folder:
+        _plan_of(reuse, history)  # A slip must not be stored, even if nothing is left to play.
     if not (reuse and cells) or project.plan.has_forks:
         return {}
     plans: dict[str | None, Plan] = {None: project.plan}

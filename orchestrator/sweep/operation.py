@@ -31,6 +31,7 @@ class OperationalSettings:
         if isinstance(given.get("reuse"), str):
             # A later `resume` may be given in another folder.
             given["reuse"] = str(Path(given["reuse"]).expanduser().resolve())
+        self.given = set(given)
         self._given_api = given.get("api", {})
         earlier = self._stored.operation
         if _moves(earlier.get("api", {}), self._given_api):

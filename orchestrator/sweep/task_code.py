@@ -52,28 +52,26 @@ class TaskCode:
                 was = f"in {source.root}/{source.file}" if source.root else "defined in a script or notebook"
                 raise ConfigError(f"The task '{name}' was {was}, and is not found now. Name it again with task=...")
 
+    def adopt(self, other: "TaskCode") -> None:
+        """Take the tasks that another run's command has loaded."""
+        self.tasks |= other.tasks
+        for name, source in other.sources.items():
+            self.sources[name] = msgspec.structs.replace(source)
+            for digest in source.code.values():
+                self._blobs.add(other._blobs.read(digest))
+
     def relocate(self, reference: Any, home: Path | None) -> None:
         """Load one of the run's tasks from another place than it was."""
         if (name := self.add(reference, home).name) not in self._stored.sources:
             raise unknown("task in this run:", name, self._stored.sources)
 
-    def check(self, accept_changes: bool, examine: Callable[[str, list[str], EditedCode], None]) -> None:
-        """Take the present code as the run's own. Unless the user accepts an edit, `examine` may first refuse it.
-
-        That gets the task's name, the files that differ, and what the edit may have changed.
-        """
+    def edits(self) -> Iterator[tuple[str, list[str], EditedCode]]:
+        """Each task whose code differs from the run's in more than comments, with the files that do, and how."""
         for name, source in self.sources.items():
             old = self._stored.sources.get(name, source)
             source.state = sorted({*old.state, *source.state, *(_state & source.reach.keys())})
-            if accept_changes:
-                self._stored.accepted[name] = time.time()
-            if not (edited := _edits(old, source)) or self._is_cosmetic(old, source):
-                continue
-            if not accept_changes:
-                examine(name, edited, self._edited_code(old, source))
-            elif old.version == source.version:
-                self._stored.edited.setdefault(name, []).append(time.time())
-        self.accept()
+            if (files := _edits(old, source)) and not self._is_cosmetic(old, source):
+                yield name, files, self._edited_code(old, source)
 
     def _texts(self, source: TaskSource) -> list[bytes] | None:
         try:
@@ -100,12 +98,17 @@ class TaskCode:
         source = msgspec.structs.replace(source, state=[*old.state, *_state])
         return not _edits(old, source) or self._is_cosmetic(old, source)
 
-    def accept(self) -> None:
-        """Take the tasks' present code as the run's own."""
+    def accept(self, is_forced: bool = False) -> None:
+        """Take the tasks' present code as the run's own. If that `is_forced`, the recorded episodes may not fit it."""
+        edited = {name for name, *_ in self.edits()}
         for name, source in self.sources.items():
             old = self._stored.sources.get(name, source)
-            if _edits(old, source) and not self._is_cosmetic(old, source):
+            if is_forced:
+                self._stored.accepted[name] = time.time()
+            if name in edited:
                 self._stored.code_since[name] = time.time()
+            if name in edited and is_forced and old.version == source.version:
+                self._stored.edited.setdefault(name, []).append(time.time())
             # A task that is loaded from its file says nothing about what its script had set in memory.
             is_same = not source.reach and _code(old) == _code(source)
             self._stored.sources[name] = msgspec.structs.replace(source, reach=old.reach) if is_same else source

@@ -29,7 +29,7 @@ _encode = msgspec.json.encode
 class CallingEpisode(Protocol):
     """What a channel needs of its episode. `mute` has each agent's empty, cut-off replies, or None once it spoke.
 
-    `offered` has the replies of its twin, by request key.
+    `offered` has the replies of its twin, and the rows of calls that the twin gave up on, by request key.
     """
 
     id: str
@@ -182,21 +182,29 @@ class AgentChannel:
     ) -> None:
         if found.origin:
             self.episode.inbox.note(self._copy(found, prompt, size, sampling))
-        request.deliver(found.answer, found.is_reused)
+        request.deliver(found.answer, found.is_reused or bool(found.origin))
 
     def _ask(self, request: Request, prompt: list[int], size: int, sampling: str, defaults: tuple[str, ...]) -> None:
         episode, prompts = self.episode, self.episode.prompts
         if self._refuses_blanks:
             prompt = prompts.without_blanks(prompt)
         request.messages = list(map(prompts.messages.__getitem__, prompt))
-        if (found := episode.offered.get(request.key)) and self._would_repeat(request, found):
-            self._reuse(request, found, partial(self._copy, found, prompt, size, sampling))
-            return
-        who, what = (
-            (self.agent, self.role, self.speaker[1], request.key),
-            (prompts.take_fresh(), prompt, sampling, size),
-        )
+        found = episode.offered.get(request.key)
+        if found and found.step:
+            self._after_delay(request, found, partial(self._send, request, prompt, size, sampling, defaults))
+        elif found and self._would_repeat(request, found):
+            self._after_delay(request, found, partial(self._take, request, found, prompt, size, sampling))
+        else:
+            self._send(request, prompt, size, sampling, defaults)
+
+    def _send(self, request: Request, prompt: list[int], size: int, sampling: str, defaults: tuple[str, ...]) -> None:
+        episode, prompts = self.episode, self.episode.prompts
+        who = self.agent, self.role, self.speaker[1], request.key
+        what = prompts.take_fresh(), prompt, sampling, size
         episode.ask(Asked(episode.id, 0, *who, *what, None, *prompts.attachments(prompt), defaults), request)
+
+    def _take(self, request: Request, found: Recorded, prompt: list[int], size: int, sampling: str) -> None:
+        self.episode.inbox.put_row(self._copy(found, prompt, size, sampling), partial(request.deliver, found.answer))
 
     def _copy(self, found: Recorded, prompt: list[int], size: int, sampling: str) -> Copied:
         """It takes the prompt's fresh messages, so it must be reported at once."""
@@ -212,23 +220,31 @@ class AgentChannel:
         now = scripted.answer(self.episode.cell.task, self.id, request.messages, request.sampling, seed)
         return (now.text, now.tool_calls) == (found.answer.text, found.answer.tool_calls)
 
-    def _reuse(self, request: Request, found: Recorded, copy: Callable[[], Copied]) -> None:
-        """A reply that may race a timeout or another branch takes as long as it first did, or it would always win."""
-        episode = self.episode
+    def _after_delay(self, request: Request, found: Recorded, go_on: Callable[[], None]) -> None:
+        """A call that may race a timeout or another branch first waits as long as its twin's did.
 
-        def take() -> None:
-            if not request.future.done():
-                episode.inbox.put_row(copy(), partial(request.deliver, found.answer))
-
+        Otherwise a reused reply would always win, and a call that had got none would have a second chance.
+        """
+        episode, future = self.episode, request.future
         if episode.inbox.is_sequential:
-            take()
+            go_on()
             return
+
+        def note_cancelled(_: object) -> None:
+            if future.cancelled():
+                self.note_cancelled(request.key)
+
+        def end_delay() -> None:
+            if not (future.done() or episode.is_over):
+                go_on()
+                if request.on_cancel:  # The sender notes it from now on.
+                    future.remove_done_callback(note_cancelled)
+
         seconds = min((found.origin and found.origin.latency) or 0.0, _LONGEST_DELAY)
         episode.post(Delayed(episode.id, seconds))
-        request.on_cancel = lambda _: self.note_cancelled(request.key)
-        request.future.add_done_callback(request.on_cancel)
+        future.add_done_callback(note_cancelled)
         # A timer that is set while the task's code runs would count as the task's own.
-        episode.loop.call_soon(episode.loop.call_later, seconds, take)
+        episode.loop.call_soon(episode.loop.call_later, seconds, end_delay)
 
     def note_cancelled(self, key: str) -> None:
         self.episode.inbox.note(Stepped(self.episode.id, key, self.agent, None, CALL, CANCELLED))

@@ -99,7 +99,12 @@ class RunningEpisode:
         case = start.case and Case(*start.case)
         # A fork must ask for what its parent did, so its task is not told that it is one.
         id, roles = start.parent or self.id, (cell.stored.forked or cell.stored).roles
-        return cell.task.play(cell.params, Episode(id, self.seed, case, cell.inputs, roles, self))
+        return cell.task.play(cell.params, self._for_task(id, self.seed, case, cell.inputs, roles))
+
+    def _for_task(
+        self, id: str, seed: int, case: Case | None, inputs: Mapping[str, Any], roles: Mapping[str, str]
+    ) -> Episode:
+        return Episode(id, seed, case, inputs, roles, self)
 
     async def _score(self, ended: Ended) -> None:
         start = self.start
@@ -116,6 +121,7 @@ class RunningEpisode:
 
     def _start_rerun(self, journal: JournalLink, end: Callable[[Ended], None]) -> "RunningEpisode":
         start = Start(self.id, self.start.cell, self.start.seed, self.start.case, self.inbox.kept or [], offline=True)
+        start.parent = self.start.parent
         rerun = RunningEpisode(self._worker._replace(journal=journal, end=end), start)
         self._explain = rerun.explain
         return rerun

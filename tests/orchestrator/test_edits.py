@@ -23,6 +23,23 @@ async def graded(params, episode):
     answer = await episode.agent("a").reply("Hello")
     return {"good": await episode.step("grade", grade, answer), "one": unrelated()}
 """
+LOCAL = GRADED.replace("    answer =", "    check = grade\n    answer =").replace('"grade", grade', '"grade", check')
+OBJECT = (
+    GRADED.replace("grade, answer", "GRADER.grade, answer")
+    + """
+class Grader:
+    def __init__(self, limit):
+        self.limit = limit
+
+    def grade(self, text):
+        return len(text) > self.limit
+
+def apply(grader, text):
+    return grader.grade(text)
+
+GRADER = Grader(3)
+"""
+)
 
 
 def refusal(lab):
@@ -120,13 +137,78 @@ def test_other_edits_are_refused_without_running_a_step(lab, monkeypatch, edit, 
             GRADED.replace("def grade(", "def timed(f):\n    return lambda text: f(text)\n\n@timed\ndef grade("),
             ("> LIMIT", "< LIMIT"),
         ),
+        (GRADED + "\ndef lenient(text):\n    return True", ('"grade", grade', '"grade", lenient')),
+        (LOCAL + "\ndef lenient(text):\n    return True", ("check = grade", "check = lenient")),
+        (OBJECT, ("Grader(3)", "Grader(30)")),
+        (OBJECT.replace("GRADER.grade, answer", "apply, GRADER, answer"), ("> self.limit", "< self.limit")),
     ],
-    ids=["function", "global", "lambda", "global lambda", "partial", "decorated"],
+    ids=[
+        "function",
+        "global",
+        "lambda",
+        "global lambda",
+        "partial",
+        "decorated",
+        "other",
+        "local",
+        "object",
+        "argument",
+    ],
 )
 def test_an_edit_inside_a_step_is_not_taken_for_harmless(lab, code, edit):
     lab.run(write(lab, code=code), *FREE)
     write(lab, edit, code=code)
     assert "may have changed what 'grade' does" in refusal(lab)
+
+
+def test_a_rescore_does_not_vouch_for_an_edited_step(lab):
+    lab.run(write(lab, code=GRADED), *FREE)
+    write(lab, ("> LIMIT", "< LIMIT"), code=GRADED)
+    assert "still rest on recorded work" in command("rescore", lab.out)
+    assert "may have changed what 'grade' does" in refusal(lab)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "await asyncio.wait_for(episode.step('nap', time.sleep, 0), 30)",
+        "await episode.step('nap', time.sleep, 0, timeout=30)",
+        "limit = 30\n    await asyncio.wait_for(guest.reply('Well?'), limit)",
+    ],
+)
+def test_an_edited_time_limit_is_not_taken_for_harmless(lab, wait):
+    waiting = ("    return {", f"    {wait}\n    return {{")
+    lab.run(write(lab, waiting), *FREE)
+    write(lab, waiting, ("30", "0.1"))
+    assert "may have changed a time limit" in refusal(lab)
+
+
+def test_an_edit_to_a_tool_that_runs_once_is_not_taken_for_harmless(lab):
+    code = """
+        def search(query: str):
+            "Search."
+            return "old"
+
+        def asker(messages, sampling, rng):
+            return "Done." if len(messages) > 1 else {"name": "search", "arguments": {"query": "x"}}
+
+        @task(baselines={"asker": asker})
+        async def seek(params, episode):
+            return {"said": await episode.agent("a", tools=[episweep.once(search)]).reply("Look.")}
+    """
+    lab.run(write(lab, code=code), "model=scripted/asker")
+    write(lab, harmless := ("params, episode", "unused, episode"), code=code)
+    assert lab.resume().scored == 1
+    write(lab, harmless, ('"old"', '"new"'), code=code)
+    assert "may have changed what 'search' does" in refusal(lab)
+
+
+def test_the_check_keeps_to_the_runs_concurrency(lab):
+    shared = ("    for question in QUESTIONS:\n", "    HERE[:] = [episode.seed]\n    for question in QUESTIONS:\n")
+    edits = shared, ("reply(question)", "reply(f'{question} {HERE}')"), ("@dataclass", "HERE = []\n@dataclass")
+    lab.run(write(lab, *edits), *FREE, "concurrency=1")
+    write(lab, *edits, ("answer", "said"))
+    assert lab.resume().scored == 3
 
 
 def test_an_edit_that_a_step_cannot_reach_is_harmless(lab):
@@ -139,7 +221,7 @@ def test_an_edit_to_a_scripted_model_is_not_taken_for_harmless(lab):
     baseline = ("@task", "def shy(messages, sampling, rng):\n    return 'No.'\n\n@task(baselines={'shy': shy})")
     lab.run(write(lab, baseline), "model=scripted/shy")
     write(lab, baseline, ("'No.'", "'Yes.'"))
-    assert "may have changed what scripted/shy says" in refusal(lab)
+    assert "scripted/shy would now say something else" in refusal(lab)
 
 
 def test_unfinished_episodes_only_have_to_repeat_their_recorded_calls(lab):

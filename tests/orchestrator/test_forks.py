@@ -251,6 +251,42 @@ def test_the_task_may_have_been_edited_after_the_forks_call_but_not_before(lab):
         lab.resume()
 
 
+def test_another_model_takes_the_sampling_of_the_one_that_it_replaces(lab, server):
+    run, _ = parents(lab, lab.talk, "model=openai/a,openai/b", "sampling.temperature=0.2,1", *server.overrides())
+    episweep.fork(run, "model=openai/b", at=3, samples=1, where="model = 'openai/a'", out=lab.out)
+    query = "SELECT count(DISTINCT sampling) FROM calls JOIN forks USING (episode_id) GROUP BY parent_id"
+    assert lab.sql(query) == [(1,), (1,)]
+
+
+def test_a_change_that_changes_no_request_is_refused_or_named(lab):
+    roles = "roles.host=scripted/echo", "roles.guest=scripted/echo"
+    run, id = parents(lab, lab.talk, "model=scripted/echo", *roles)
+    with pytest.raises(ConfigError, match="both arms would be the same"):
+        episweep.fork(run, id, "model=openai/m", at=0, out=lab.out)
+    episweep.fork(run, id, "roles.host=other", "models.other.id=scripted/echo", at=3, samples=2, out=lab.out)
+    assert "only noise" in " ".join(command("report", lab.out).split())
+
+
+def test_parents_must_be_scored_as_their_forks_will_be(lab):
+    run, id = parents(lab, write(lab), "model=scripted/echo")
+    write(lab, ('"letters": len(answer)', '"letters": 0'))
+    with pytest.raises(ConfigError, match=r"now scores episode .* episweep rescore"):
+        episweep.fork(run, id, at="all", out=lab.out)
+
+
+def test_forks_from_the_first_call_replay_and_are_warned_of_the_id_that_they_share(lab):
+    lucky = (
+        "    return {",
+        "    await episode.step('note', str, f'{episode.id} {episode.rng.random()}')\n    return {",
+    )
+    run, id = parents(lab, write(lab, lucky), "model=scripted/echo", "seed=5")
+    said = command("fork", run, id, "--at", 0, "--samples", 2, f"out={lab.out}")
+    assert "reads episode.id" in said and "does not replay" not in said
+    assert "scores are the same" in command(
+        "rescore", lab.out, "--dry-run", lab.one("SELECT min(episode_id) FROM forks")
+    )
+
+
 def test_what_cannot_be_forked_gets_a_message_that_says_why(lab):
     run, id = parents(lab, lab.talk, "model=scripted/echo", "task.turns=2,4")
     said = command("fork", run, "--at", 3, "--reply", "Yes.", "--samples", 1, f"out={lab.out}")

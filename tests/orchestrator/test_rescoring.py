@@ -23,11 +23,11 @@ def test_each_rescore_can_be_undone_in_turn(lab):
     lab.run(write(lab), *FREE)
     first = outcomes(lab)
     write(lab, OTHER_ROWS)
-    assert "3 episodes have other scores now" in command("rescore", lab.out)
+    assert "changed in 3 episodes" in command("rescore", lab.out)
     second = outcomes(lab)
     write(lab, OTHER_ROWS, OTHER_SCORE, NOW_FAILS)
     command("rescore", lab.out)
-    assert "other scores" not in command("rescore", lab.out) and first != second != outcomes(lab)
+    assert "have changed" not in command("rescore", lab.out) and first != second != outcomes(lab)
     assert lab.one(f"SELECT sum(metrics.letters) FROM '{lab.out}/replaced-scores/0002/episodes.parquet'") == 42
 
     assert "3 episodes" in command("rescore", lab.out, "--undo") and outcomes(lab) == second

@@ -12,6 +12,15 @@ from support.server import Canned, Server
 
 BOUGHT = "SELECT count(*) FILTER (status = 'ok'), count(*) FILTER (status = 'reused') FROM calls"
 CASES = ("@task", "@task(cases=lambda params: [Case('a', {'n': 1}), Case('b', {'n': 2})])")
+HURRIED = """
+@task
+async def hurried(params, episode):
+    try:
+        await asyncio.wait_for(episode.agent("a").reply("Quick!"), 0.15)
+    except TimeoutError:
+        return {"late": True}
+    return {"late": False}
+"""
 
 
 @pytest.fixture
@@ -139,23 +148,31 @@ def test_a_refusal_is_reused_so_that_it_gets_no_second_chance(lab, server):
 
 
 def test_a_reply_that_came_too_late_comes_too_late_again(lab):
-    code = """
-        @task
-        async def hurried(params, episode):
-            try:
-                await asyncio.wait_for(episode.agent("a").reply("Quick!"), 0.15)
-            except TimeoutError:
-                return {"late": True}
-            return {"late": False}
-    """
     with Server(latency=0.4) as server:
-        lab.run(write(lab, code=code), "model=openai/m", *server.overrides())
-        write(lab, VERSION_2, code=code)
+        lab.run(write(lab, code=HURRIED), "model=openai/m", *server.overrides())
+        write(lab, VERSION_2, code=HURRIED)
         lab.resume(reuse=True)
-        write(lab, ("@task", "@task(version=3)"), ("0.15", "30"), code=code)
+        write(lab, ("@task", "@task(version=3)"), ("0.15", "30"), code=HURRIED)
         lab.resume()
     assert lab.sql("SELECT metrics.late FROM episodes ORDER BY ended_at") == [(1,), (1,), (0,)]
     assert server.ledger()["requests"] == 1
+
+
+def test_a_call_that_got_no_reply_in_time_has_no_second_chance(lab):
+    with Server(latency=5) as server:
+        lab.run(write(lab, code=HURRIED), "model=openai/m", "api.timeout=0.4", *server.overrides())
+        server.configure(latency=0)
+        write(lab, VERSION_2, code=HURRIED)
+        lab.resume(reuse=True)
+        write(lab, ("@task", "@task(version=3)"), ("0.15", "30"), code=HURRIED)
+        lab.resume()
+    assert lab.sql("SELECT metrics.late FROM episodes ORDER BY ended_at") == [(1,), (1,), (0,)]
+
+
+def test_reused_replies_count_towards_the_limit_on_calls(lab):
+    reuse = pilot(lab, write(lab), "model=scripted/echo")
+    assert lab.run(write(lab), "model=scripted/echo", "seed=0,1", "max_calls=3", reuse).failed == 2
+    assert lab.sql("SELECT DISTINCT cause FROM episodes") == [("call_limit",)]
 
 
 def test_steps_run_again_and_an_edited_scripted_model_speaks_anew(lab):
