@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from episweep import provenance
 from episweep.core.effects import Notice
 from episweep.core.state import CaseLoader, Workload
 from episweep.errors import ConfigError, Stopped
+from episweep.runtime.control import STOP_REASON, Control
 from episweep.runtime.driver import Driver
 from episweep.runtime.history import History
 from episweep.runtime.loop import disk_message
@@ -72,11 +73,14 @@ def stored_plan(folder: Path) -> Plan:
 class Runner:
     """A new run's folder is made only once its first cells have passed every check.
 
-    It then starts from the `inherited` content of `Plan.settings`.
+    It then starts from the `inherited` content of `Plan.settings`. A run of judges is under its study's `control`.
     """
 
-    def __init__(self, folder: Path, given: Mapping[str, Any], inherited: Mapping[str, Any] = {}) -> None:
+    def __init__(
+        self, folder: Path, given: Mapping[str, Any], inherited: Mapping[str, Any] = {}, control: Control | None = None
+    ) -> None:
         self.folder = folder
+        self.control = control or Control(folder.absolute())
         self.resume_hint = f"To go on: episweep resume {shlex.quote(str(folder))}"
         self._store: Store | None = None
         self._driver: Driver | None = None
@@ -91,6 +95,7 @@ class Runner:
         plan.settings = plan.settings or dict(inherited)
         try:
             self.project = Project(plan, folder.absolute(), given)
+            self.control.add(self.project, self._store)
         except BaseException:
             self.close()
             raise
@@ -108,6 +113,12 @@ class Runner:
 
     def save(self, config: dict[str, Any] | None = None) -> Store:
         """Write the plan and its inputs. A `config` that differs from the last is kept as a launch."""
+        with self.control.lock:
+            store = self._save(config)
+            self.control.add(self.project, store)
+            return store
+
+    def _save(self, config: dict[str, Any] | None) -> Store:
         store, project = self._open(), self.project
         if store.plan is not project.plan and store.plan.cells:
             raise ConfigError(f"Another process has just made a run in {self.folder}. Run this again to extend it.")
@@ -128,8 +139,10 @@ class Runner:
 
     def play(self, cells: Sequence[Cell], config: dict[str, Any], offline: bool = False) -> tuple[Summary, Workload]:
         """Play what is missing of cells that were added to the project. An interrupt is raised once all is recorded."""
-        with self._turn, closing(History(None if not self._store or self._store.is_empty else self.folder)) as history:
-            project = self.project
+        with self._turn, self._history() as history, ExitStack() as changeless:
+            project, control = self.project, self.control
+            # A change comes either before the workload is made from the settings, or as an event to its core.
+            changeless.enter_context(control.lock)
             routes = self._driver.routes if self._driver else Routes()
             workload, spec = prepare(project, cells, history, routes, offline)
             if self.loader:
@@ -143,13 +156,18 @@ class Runner:
                 self._driver = Driver(store, routes, project.operation.engine, project.warnings, self.resume_hint)
             driver, ledger = self._driver, open_ledger(project, history, workload, self.study)
             with driver.catching_signals():
-                if workload.todo:
-                    driver.play(workload, ledger, history, spec, project)
+                if workload.lanes and not control.is_stopping:
+                    with control.playing(driver, workload, project, cells):
+                        changeless.close()
+                        driver.play(workload, ledger, history, spec, project)
+                changeless.close()
                 self._write_tables(store, workload)
         if driver.signal:
             number, driver.signal = driver.signal, None
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-        is_short = workload.ended < workload.todo or bool(store.failure)
+        if control.is_stopping:
+            workload.reasons[STOP_REASON], workload.exit_code = None, 3
+        is_short = workload.ended < workload.todo or bool(store.failure) or control.is_stopping
         counts = (
             workload.planned,
             workload.scored,
@@ -161,12 +179,16 @@ class Runner:
         exit_code = workload.exit_code if stopped else int(workload.failed > 0)
         return Summary(self.folder, *counts, *money, stopped, exit_code), workload
 
+    def _history(self) -> "closing[History]":
+        return closing(History(None if not self._store or self._store.is_empty else self.folder))
+
     def _write_tables(self, store: Store, workload: Workload) -> None:
         try:
-            for cell, reason in workload.stopped_cells.items():
-                store.plan.cells[cell].stopped = reason
-            if workload.reasons:
-                store.save_plan()
+            with self.control.lock:
+                for cell, reason in workload.stopped_cells.items():
+                    store.plan.cells[cell].stopped = reason
+                if workload.reasons:
+                    store.save_plan()
             store.compact_all()
         except OSError as error:
             store.failure = store.failure or error
@@ -205,6 +227,7 @@ class Runner:
     def close(self) -> None:
         driver, store, self._driver, self._store = self._driver, self._store, None, None
         self._is_closed = True
+        self.control.remove(self.folder.absolute())
         try:
             if driver:
                 driver.close()

@@ -26,7 +26,7 @@ from episweep.storage import seeds
 from episweep.storage.folder import RESERVED, is_run, judge_record
 from episweep.storage.plan import Cell, Plan
 from episweep.storage.records import Ended, Noted
-from episweep.sweep import layers, overrides, typed
+from episweep.sweep import layers, overrides
 from episweep.sweep.expand import Expansion, seeds_of
 from episweep.sweep.layers import Layers, Setting
 from episweep.sweep.project import Project
@@ -102,8 +102,7 @@ class Session:
                 raise ConfigError("A session holds one run. Open another for another `out`.")
             # Only what this call names, or the session's own settings would undo an earlier call's.
             named = {key for grid in layers.read([*settings, keywords]).grids for key in grid}
-            project.settings.configure(given := typed.merged(self._given, chosen.operational(named)))
-            self._given = given
+            self._given = project.settings.reconfigure(self._given, chosen.operational(named))
             expansion = Expansion(project, chosen)
         else:
             project.code.rehash()

@@ -10,6 +10,7 @@ from episweep.storage.seeds import Seeds
 
 PLAN_COPY = "plan.copy"
 SUPERSEDED = "The task has a new version."
+DROPPED = "It was dropped."
 YES_NO, NUMBER = "yes_no", "number"
 
 
@@ -51,6 +52,7 @@ class Cell(Struct):
     stopped: str | None = None
     spare: Seeds = ()  # asked for, but not taken by a sweep that stops at a precision
     forked: Forked | None = None
+    dropped: bool = False
 
     def stem(self, case: str) -> str:
         return ids.stem(self.setup, case)

@@ -11,7 +11,7 @@ from episweep.storage.files import StoreError
 from episweep.storage.folder import RESERVED, is_run, judge_record
 from episweep.storage.journal import Journal
 from episweep.storage.manifest import FORMAT, SERIAL, Manifest, journals, read_manifest, write_manifest
-from episweep.storage.plan import read_plan, write_plan
+from episweep.storage.plan import Plan, read_plan, write_plan
 from episweep.storage.records import Record
 
 COMPACT_BYTES = 16 << 20
@@ -73,8 +73,14 @@ class Store:
         """Compact in another process from now on. That costs its memory, and leaves this one free for calls."""
         self._process = self._process or CompactionProcess(self.folder, self._lock)
 
-    def save_plan(self) -> None:
-        write_plan(self.folder, self.plan)
+    def save_plan(self, instead: Plan | None = None) -> None:
+        """`instead` is the stored plan with a change, if `plan` may hold things that are not to be stored yet."""
+        plan = instead or self.plan
+        plan.revision = self.plan.revision
+        try:
+            write_plan(self.folder, plan)
+        finally:
+            self.plan.revision = plan.revision
 
     def append(self, records: Sequence[Record]) -> bool:
         """Whether the records are in the journal. After one refusal, all later ones are refused."""

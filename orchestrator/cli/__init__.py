@@ -23,6 +23,8 @@ COMMANDS = {
     "rescore": ("episweep.cli.play:rescore", "Score recorded replies again with the current task code."),
     "fork": ("episweep.cli.fork:fork", "Play on from a call of recorded episodes, with or without a change."),
     "judge": ("episweep.cli.judge:judge", "Ask a model questions about a run's transcripts."),
+    "set": ("episweep.cli.control:set_", "Change the budget, quota or concurrency of a run, or pause it."),
+    "stop": ("episweep.cli.control:stop", "Stop a live run once its calls in flight are recorded."),
     "status": ("episweep.cli.status:status", "Show progress, spend and failures."),
     "verify": ("episweep.cli.verify:verify", "Check a run's files, and repair it with --repair."),
     "sql": ("episweep.cli.sql:sql", "Query a run with DuckDB."),

@@ -130,6 +130,13 @@ class Admission:
             if not parked:
                 del self.parked[place]
 
+    def unpark(self) -> None:
+        """Let every parked call look for room anew, since the limits of its replicas may have changed."""
+        while self.parked:
+            for *_, call in self.parked.popitem()[1]:
+                if call.state is CallState.QUEUED:
+                    self.queue(call)
+
     def _place(self, call: Call, replicas: ReplicaSet) -> Replica | ReplicaSet | None:
         """Choose the call's replica. If that has no room, gives what the call has to wait for."""
         home = replicas.members[0]

@@ -66,13 +66,13 @@ class Batches:
             self._ledger.reserve_batched(receipt.reserved_usd)
             self._episodes.unattended.update(entry.asked.episode for entry in entries)
             self._run(batch)
-        self._hold_lanes()
+        self.hold_lanes()
 
     def _run(self, batch: ProviderBatch) -> None:
         self.running[batch] = None
         self._context.effects.batches.append(batch)
 
-    def _hold_lanes(self) -> None:
+    def hold_lanes(self) -> None:
         """Under a budget, episodes that have begun must get the money before new ones take it."""
         waiting = {batch.queue.route for batch in self.running if batch.is_inherited}
         for lane in self._workload.lanes:
@@ -259,7 +259,7 @@ class Batches:
         if not batch.is_open and batch.calls:  # it was never written
             self._open(batch, {}, {})
         del self.running[batch]
-        self._hold_lanes()
+        self.hold_lanes()
         if batch.is_open:
             batch.queue.open -= len(batch.entries)
             self._ledger.release_batched(batch.receipt.reserved_usd)

@@ -48,11 +48,19 @@ class Calls:
             notices,
         )
         self._last_fitted: dict[Route, Fitted] = {}
+        self._unbounded: tuple[Route, Asked] | None = None
 
     @property
     def is_short_of_money(self) -> bool:
         """Whether a call waits for room in the budget."""
         return self.admission.is_short_of_money or any(each.is_short_of_money for each in self.batch_queues.values())
+
+    def obstacle_to_budget(self) -> str | None:
+        """Why a workload that has had no budget cannot be given one, going by its models and their calls so far."""
+        if self._unbounded:
+            route, asked = self._unbounded
+            return route.obstacle(route.terms(asked.sampling), asked.has_documents) or _NO_LIMIT
+        return next(filter(None, (route.obstacle(route.terms("{}")) for route in self._workload.routes)), None)
 
     def ask(self, episode: ActiveEpisode, asked: Asked) -> None:
         progress, now = episode.pending.progress, self._context.now
@@ -84,6 +92,8 @@ class Calls:
         asked.sampling, asked.max_tokens = fitted.sampling, fitted.terms.max_tokens
         asked.visible_limit = fitted.visible_limit
         call.max_cost_usd = route.max_cost(asked, route.is_batched)
+        if call.max_cost_usd is None:
+            self._unbounded = route, asked
         self._context.effects.records.append(asked)
         if fitted is not self._last_fitted.get(route):
             self._last_fitted[route] = fitted

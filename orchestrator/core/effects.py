@@ -36,6 +36,7 @@ class Effects:
     lookups: list[LookUp] = field(default_factory=list)
     batches: list[ProviderBatch] = field(default_factory=list)
     share_note: tuple[str, ShareNote] | None = None  # for the other runs of the share with this name
+    refusal: str | None = None  # why a change that the user asked for is not made
     abandons_batches: bool = False
     wake_at: float = math.inf
 

@@ -37,7 +37,8 @@ _UNSENT = -1
 class Episodes:
     """`active` has the episodes on workers, oldest first. `suspects` were on workers that died, and wait for one alone.
 
-    `unattended` counts, for each episode, its calls in open batches that nobody waits for.
+    `unattended` counts, for each episode, its calls in open batches that nobody waits for. `unfunded` ones were
+    left for lack of money, and go on if the budget is raised.
     """
 
     def __init__(self, context: Context, workload: Workload, ledger: Ledger, notices: Notices) -> None:
@@ -45,6 +46,7 @@ class Episodes:
         self.active: dict[str, ActiveEpisode] = {}
         self.suspects: deque[PendingEpisode] = deque()
         self.unattended: Counter[str] = Counter()
+        self.unfunded: list[PendingEpisode] = []
         self.has_new_room = False
         self._context, self._workload, self._ledger, self._notices = context, workload, ledger, notices
         self._orders = itertools.count()
@@ -185,6 +187,15 @@ class Episodes:
             self.end(episode.pending, episode.outcome, episode.spent_usd)
             if episode.mute_model and not self._workload.offline:
                 self._watch_silence(episode)
+        elif episode.is_out_of_money and episode.id not in self.unattended:
+            self.unfunded.append(episode.pending)
+
+    def take_back_unfunded(self) -> None:
+        """They go first, and replay what they have bought."""
+        while self.unfunded:
+            pending = self.unfunded.pop()
+            pending.has_run_dry = True
+            pending.progress.lane.unrecalled.appendleft(pending)
 
     def end(self, pending: PendingEpisode, ended: Ended, spent_usd: float) -> None:
         workload, progress, lane = self._workload, pending.progress, pending.progress.lane
@@ -244,6 +255,7 @@ class Episodes:
         if self._workload.state is RunState.RUNNING:
             self._workload.state = RunState.OUT_OF_BUDGET
             self._notices.out_of_budget(self._ledger, max_cost_usd)
+        episode.is_out_of_money = True
         self.abort(episode)
 
     def fail_overdue(self, timeout: float) -> None:

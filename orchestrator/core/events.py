@@ -1,6 +1,6 @@
 """What the runtime tells the core."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from episweep.core.routes import QuotaPool, Route
@@ -9,6 +9,7 @@ from episweep.core.state import Call, Lane, PendingEpisode, ProviderBatch, Worke
 from episweep.providers.wire import BatchResults
 from episweep.storage.batch_receipts import BatchEntry, BatchReceipt
 from episweep.storage.records import Tally
+from episweep.sweep.schema import Api
 from episweep.worker.protocol import Recorded, Report, StoredCall
 
 
@@ -90,6 +91,34 @@ class ShareRead(NamedTuple):
     others: Sequence[ShareNote]
 
 
+class BudgetSet(NamedTuple):
+    """The user names another budget, or none. The step's effects have a `refusal` if that cannot be."""
+
+    usd: float | None
+
+
+class ConcurrencySet(NamedTuple):
+    concurrency: int
+
+
+class PauseSet(NamedTuple):
+    """While it is paused, no episode starts, and nothing is sent."""
+
+    is_paused: bool
+
+
+class QuotasSet(NamedTuple):
+    """The settings of every route of the session. Only their quotas may differ from those that the routes have."""
+
+    apis: Mapping[Route, Api]
+
+
+class CellsDropped(NamedTuple):
+    """The cells with these ids take no more episodes, and their active ones are left pending."""
+
+    cells: Collection[str]
+
+
 class BatchWritten(NamedTuple):
     """The calls that fit into the batch, and why some others can never be sent. The rest wait for another."""
 
@@ -127,10 +156,12 @@ class BatchClosed(NamedTuple):
 
 
 BatchEvent = BatchWritten | BatchSubmitted | BatchUnsent | BatchEnded | BatchClosed
+ChangeEvent = BudgetSet | ConcurrencySet | PauseSet | QuotasSet | CellsDropped
 WorkerEvent = Reported | WorkerReady | WorkerDraining | WorkerLost
 Event = (
     WorkerEvent
     | BatchEvent
+    | ChangeEvent
     | Started
     | StopRequested
     | JournalBroken

@@ -64,6 +64,13 @@ class Ledger:
         """What is not yet spent. Calls in flight may still take some of it."""
         return self.cap_usd - self.spent.cost_usd - self.spent.held_usd - self.spent.apart_usd
 
+    def set_cap(self, usd: float | None) -> str | None:
+        """Change the budget, or give why not. What is at a provider may cost all that it has reserved."""
+        if refusal := too_low(usd, self.spent.counted_usd + self._reserved + self._batched):
+            return refusal
+        self.cap_usd, self.is_capped = math.inf if usd is None else usd, usd is not None
+        return None
+
     def allows(self, usd: float) -> bool:
         """Whether a call that can cost this much may go now."""
         free = self.left_usd - self._batched
@@ -107,6 +114,17 @@ class Ledger:
             elif not answer.may_be_billed:  # the request was turned away
                 cost = 0.0
         return record_of(asked, answer, status, cost, saved, latency), self.spent.add(status, cost, reserved_usd)
+
+
+def too_low(budget_usd: float | None, committed_usd: float) -> str | None:
+    """Why this cannot be the budget of a run that has spent and reserved so much."""
+    if budget_usd is None or budget_usd >= committed_usd - _ROUNDING:
+        return None
+    least = math.ceil(committed_usd * 1e4) / 1e4
+    return (
+        f"budget.usd={budget_usd:g} is below the ${least:,.4f} that the run has spent and reserved. "
+        "Give at least that. To spend no more, set paused=true or use `episweep stop`."
+    )
 
 
 def record_of(

@@ -7,6 +7,7 @@ from random import Random
 from episweep.core import events
 from episweep.core.batches import Batches
 from episweep.core.calls import Calls
+from episweep.core.changes import Changes
 from episweep.core.effects import Context, Effects
 from episweep.core.episodes import Episodes
 from episweep.core.health import Health
@@ -49,7 +50,8 @@ class Machine:
         self.episodes = Episodes(context, workload, ledger, self._notices)
         self.calls = Calls(context, workload, ledger, self.episodes, self._notices)
         self.batches = Batches(context, workload, ledger, self.episodes, self.calls)
-        self._scheduler = Scheduler(workload.lanes, workload.concurrency)
+        self._scheduler = Scheduler(workload)
+        self._changes = Changes(context, workload, ledger, self.episodes, self.calls, self.batches, self._notices)
         self._tick = tick
         self._ticks_at = self._starts_at = -math.inf
         self._deadline = math.inf
@@ -151,12 +153,16 @@ class Machine:
                 self._divide(pool, others)
             case events.Reported():
                 raise AssertionError("Reports are received apart.")
+            case _ if isinstance(event, events.ChangeEvent):
+                self._changes.handle(event)
+                self._scheduler.forecast(episodes.active.values(), self.ledger.left_usd)
             case _:
                 self.batches.handle(event)
 
     def _divide(self, pool: QuotaPool, others: Sequence[ShareNote]) -> None:
         assert pool.share
-        note = pool.share.divide(others, self.calls.admission.waiting_for(pool), pool.typical, self._context.now)
+        waiting = 0 if self.workload.is_paused else self.calls.admission.waiting_for(pool)
+        note = pool.share.divide(others, waiting, pool.typical, self._context.now)
         self._context.effects.share_note = pool.share.name, note
 
     def _stop(self, reason: str, exit_code: int, grace: float) -> None:
@@ -176,8 +182,8 @@ class Machine:
         for call in calls.admission.rested():
             calls.queue(call)
         probe_at = calls.retries.tend() if calls.admission.held else math.inf
-        admit_at = calls.admission.admit(self._scheduler.cutoff)
-        may_start = workload.state is RunState.RUNNING and not self._is_storage_behind
+        admit_at = math.inf if workload.is_paused else calls.admission.admit(self._scheduler.cutoff)
+        may_start = workload.state is RunState.RUNNING and not (self._is_storage_behind or workload.is_paused)
         if may_start and (episodes.has_new_room or context.now >= self._starts_at):
             self._starts_at, episodes.has_new_room = context.now + _BETWEEN_STARTS, False
             self._start_episodes()
@@ -188,7 +194,8 @@ class Machine:
 
     def _has_more(self) -> bool:
         is_running = self.workload.state is RunState.RUNNING
-        return is_running and bool(self.episodes.suspects or any(lane.is_open for lane in self.workload.lanes))
+        waiting = self.episodes.suspects or self.episodes.unfunded
+        return is_running and bool(waiting or any(lane.is_open for lane in self.workload.lanes))
 
     def _do_slower_work(self) -> None:
         workload = self.workload
@@ -196,6 +203,10 @@ class Machine:
             self._scheduler.forecast(self.episodes.active.values(), self.ledger.left_usd)
         if workload.episode_timeout:
             self.episodes.fail_overdue(workload.episode_timeout)
+        if workload.is_paused:
+            return
+        if workload.state is RunState.RUNNING:
+            self.episodes.take_back_unfunded()
         self.calls.forbidden.tend(self.calls.is_short_of_money)
         if workload.state is RunState.STOPPING:
             return
@@ -240,5 +251,5 @@ class Machine:
         if pending.place is None:
             pending.place = pending.progress.started
             pending.progress.started += 1
-        if not self.batches.keeps_back(pending):
+        if not (pending.progress.is_dropped or self.batches.keeps_back(pending)):
             self.episodes.start(pending, worker, keeps_texts=bool(self.calls.batch_queues))

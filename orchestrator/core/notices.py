@@ -39,6 +39,8 @@ class Notices:
         self._context, self._workload = context, workload
         self._failures: set[str] = set()
         self._taken: set[str] = set()
+        self._exit_codes: dict[str, int] = {}
+        self._budget_reason = ""
         self._unscored = {progress.cell.task for progress in workload.cells}
         self._models: dict[str, set[str]] = {}
         for progress in workload.cells:
@@ -52,7 +54,7 @@ class Notices:
 
     def stopped(self, reason: str, exit_code: int) -> None:
         """The run, a model or a cell ends early."""
-        self._workload.reasons[reason] = None
+        self._workload.reasons[reason], self._exit_codes[reason] = None, exit_code
         self._workload.exit_code = max(self._workload.exit_code, exit_code)
         self.once(reason)
 
@@ -65,7 +67,12 @@ class Notices:
             reason += " A new sweep with lower max_tokens would reserve less."
         if ledger.spent.lost_calls and ledger.spent.held_usd > ledger.cap_usd / 20:
             reason += " If your bill shows what the lost calls really cost, give that as budget.lost_usd."
+        self._budget_reason = reason
         self.stopped(reason, exit_code=3)
+
+    def back_in_budget(self) -> None:
+        del self._workload.reasons[self._budget_reason], self._exit_codes[self._budget_reason]
+        self._workload.exit_code = max(self._exit_codes.values(), default=0)
 
     def role_taken(self, progress: CellProgress, role: str) -> None:
         progress.roles.add(role)

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from episweep.core.pace import Pace
 
+N = TypeVar("N", bound=float)
 UNITS = ("requests", "tokens", "input tokens", "output tokens")
 # What a call takes of each unit.
 Charge = tuple[float, float, float, float]
@@ -16,7 +18,7 @@ MOST_WAITING = 256
 _UNPACED = 1e6  # requests a second
 
 
-def lowest(limits: Iterable[float | None]) -> float | None:
+def lowest(limits: Iterable[N | None]) -> N | None:
     return min(filter(None, limits), default=None)
 
 
@@ -55,6 +57,10 @@ class Meter:
         else:
             self._credit = min(credit, max(2 * self.rate, -4 * excess))
 
+    def forgive_burst(self, old_rate: float) -> None:
+        """A burst that the old rate allowed would take minutes to pay off at a far lower one."""
+        self.debt = max(0.0, self.debt - max(0.0, old_rate - self.rate) * self.burst_seconds)
+
     def fill(self, now: float) -> None:
         self.debt, self._at = self.rate / 4, now
 
@@ -92,6 +98,16 @@ class Quota:
             else:
                 self._meters.pop(unit, None)
         self.fewest_tokens = lowest(self.limits[1:]) or math.inf  # a call within this cannot be too large
+
+    def change(self, stated: Sequence[float | None], max_in_flight: int | None, now: float) -> None:
+        """The user states other limits while calls flow."""
+        rates = {unit: meter.rate for unit, meter in self._meters.items()}
+        for meter in self._meters.values():
+            meter.wait(0, now)  # The time until now counts at the old rate.
+        self._stated, self.max_in_flight = stated, max_in_flight
+        self._restate(now)
+        for unit in rates.keys() & self._meters.keys():
+            self._meters[unit].forgive_burst(rates[unit])
 
     def advertise(self, limits: Sequence[float | None], now: float) -> None:
         self._advertised = [new or old for new, old in zip(limits, self._advertised, strict=True)]

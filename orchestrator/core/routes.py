@@ -1,6 +1,7 @@
 """The way to each model: its endpoint, price and quota, and what its calls have shown so far."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -8,7 +9,7 @@ import msgspec
 
 from episweep.core.capacity import Capacity
 from episweep.core.health import Health
-from episweep.core.quota import Charge, Quota
+from episweep.core.quota import Charge, Quota, lowest
 from episweep.core.replicas import Replica, ReplicaSet
 from episweep.core.shares import QuotaShare
 from episweep.providers import endpoints
@@ -39,6 +40,23 @@ class QuotaPool:
     typical: Charge = (1, 0, 0, 0)
     replicas: dict[str, Replica] = field(default_factory=dict)  # by address
     share: QuotaShare | None = None
+    sockets: int | None = None  # its part of those that the process can open
+
+    def restate(self, routes: Sequence["Route"], now: float) -> None:
+        """Take on the limits that its routes state now."""
+        stated, in_flight = limits_of(routes)
+        self.quota.change(stated, in_flight, now)
+        if self.share:
+            self.share.max_in_flight = in_flight
+        for route in routes:
+            route.join(self)
+        self.quota.max_in_flight = lowest([in_flight, self.sockets])
+
+
+def limits_of(routes: Sequence["Route"]) -> tuple[list[float | None], int | None]:
+    """The lowest of the quotas that these routes state, and of their calls in flight."""
+    stated = [lowest(each) for each in zip(*(route.stated for route in routes), strict=True)]
+    return stated, lowest(route.api.max_in_flight for route in routes if not route.is_scripted)
 
 
 class Route:

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from episweep.core.state import ActiveEpisode, Lane, PendingEpisode
+from episweep.core.state import ActiveEpisode, Lane, PendingEpisode, Workload
 
 # Before any episode of a lane is scored, one is taken to cost this many of its replies, or of its first reservation.
 _REPLIES_PER_EPISODE, _RESERVATIONS_PER_EPISODE = 50, 10
@@ -15,9 +15,9 @@ _FIRST_EPISODES = 4
 class Scheduler:
     """Under a budget, only episodes up to the `cutoff` order may call: what is left goes to finishing the oldest."""
 
-    def __init__(self, lanes: Sequence[Lane], concurrency: int) -> None:
+    def __init__(self, workload: Workload) -> None:
         self.cutoff = math.inf
-        self._lanes, self._concurrency = lanes, concurrency
+        self._workload, self._lanes = workload, workload.lanes
         self._spare_usd = math.inf
 
     def forecast(self, active: Iterable[ActiveEpisode], left_usd: float) -> None:
@@ -46,16 +46,16 @@ class Scheduler:
 
     def next_episodes(self, active: int, limit: int, room: Callable[[Lane], int]) -> Iterator[PendingEpisode]:
         """The episodes to start now, at most `limit`. The caller starts each before it takes the next."""
-        lanes = [lane for lane in self._lanes if lane.is_open]
-        share = self._concurrency / max(1, len(lanes))
+        lanes, concurrency = [lane for lane in self._lanes if lane.is_open], self._workload.concurrency
+        share = concurrency / max(1, len(lanes))
         # A slow lane may borrow the slots of a throttled one, but not those that it needs to speed up again.
         kept = sum(min(share / 2, max(0, share - lane.active)) for lane in lanes) if len(lanes) > 1 else 0
         queue = [(lane.active >= share, lane.taken / lane.total, at, room(lane)) for at, lane in enumerate(lanes)]
         heapq.heapify(queue)
-        while queue and active < self._concurrency and limit > 0:
+        while queue and active < concurrency and limit > 0:
             is_over_share, _, at, left = heapq.heappop(queue)
             lane = lanes[at]
-            if left <= 0 or (is_over_share and self._concurrency - active <= int(kept)):
+            if left <= 0 or (is_over_share and concurrency - active <= int(kept)):
                 continue
             if (active and not self._affords(lane, lanes)) or not (pending := _take(lane)):
                 continue
@@ -83,7 +83,7 @@ def _take(lane: Lane) -> PendingEpisode | None:
     if lane.unrecalled or lane.is_recalling:
         return None
     for pending in lane.new or ():
-        lane.taken += 1
+        lane.taken += not pending.progress.is_dropped
         if not pending.progress.is_stopped:
             return pending
     lane.new = None

@@ -106,6 +106,7 @@ class CellProgress:
     scored_usd: float = 0.0
     mute: int = 0
     is_stopped: bool = False
+    is_dropped: bool = False  # by the user, which also stops it
     roles: set[str] = field(default_factory=set)
     served: dict[str, set[str | None]] = field(default_factory=dict)
 
@@ -127,6 +128,7 @@ class PendingEpisode:
     deaths: int = 0  # of workers that held it
     lone_deaths: int = 0  # of workers that held nothing else
     isolation_size: int | None = None
+    has_run_dry: bool = False  # this workload left it for lack of money, so the history lacks its latest rows
 
     @property
     def id(self) -> str:
@@ -218,6 +220,7 @@ class ActiveEpisode:
     outcome: Ended | None = None
     calls: dict[int, "Call"] = field(default_factory=dict)
     is_silent: bool = True
+    is_out_of_money: bool = False
     idle_since: float = 0.0  # when it last had no call
     idle_seconds: float = 0.0  # spent outside calls before that
     step: str | None = None  # the step that it is in
@@ -306,6 +309,7 @@ class Workload:
     accepts_changes: bool = False
     episode_timeout: float | None = None
     grace: float = 20.0
+    is_paused: bool = False
     served: dict[tuple[str, str], set[str]] = field(default_factory=dict)
     state: RunState = RunState.STARTING
     ended: int = 0

@@ -22,6 +22,10 @@ def run_waits_for(machine: Machine, now: float) -> str | None:
         return None
     if not episodes.workers:
         return "workers"
+    if machine.workload.state is RunState.STOPPING:
+        return f"{machine.ledger.in_flight:,} calls in flight, and then it stops"
+    if machine.workload.is_paused:
+        return "`episweep set RUN paused=false`, since it is paused"
     causes = [
         f"{route.name} to come back, down for {now - (route.health.down_since or now):.0f} s"
         for route in machine.workload.routes

@@ -26,7 +26,9 @@ from episweep.sweep.layers import Layers, Setting
 from episweep.terminal import say
 
 # The other settings suit only the study's episodes.
-_SHARED = ("api", "budget", "engine", "concurrency", "grace")
+_SHARED = ("api", "budget", "engine", "concurrency", "grace", "paused")
+# A study and its judges have one value of these, which the study keeps.
+_COMMON = ("budget", "paused")
 _KEYS = ("model", "models", "sampling", *_SHARED)
 
 
@@ -56,10 +58,12 @@ def models_of(chosen: Layers) -> list[str]:
 def open_judges(folder: Path, given: Mapping[str, Any]) -> Iterator["Judges"]:
     """`given` has the operational settings that the command names. Closing the study writes `judgments` anew."""
     with ExitStack() as stack:
-        study = stack.enter_context(closing(Runner(folder, {"budget": given.get("budget", {})})))
-        runner = stack.enter_context(Runner(folder / JUDGE_RUN, {}))
-        selection = stack.enter_context(closing(Selection(folder, runner.project)))
-        yield Judges(study, runner, selection, given)
+        study = stack.enter_context(closing(Runner(folder, {key: given[key] for key in _COMMON if key in given})))
+        with study.control.lock:
+            runner = stack.enter_context(Runner(folder / JUDGE_RUN, {}, control=study.control))
+            selection = stack.enter_context(closing(Selection(folder, runner.project)))
+            judges = Judges(study, runner, selection, given)
+        yield judges
 
 
 class Judges:
@@ -68,11 +72,12 @@ class Judges:
     def __init__(self, study: Runner, runner: Runner, selection: Selection, given: Mapping[str, Any]) -> None:
         self.selection = selection
         self._study, self._runner, self._project = study, runner, runner.project
-        self._changes_budget = bool(given.get("budget"))
+        self._changes_study = any(key in given for key in _COMMON)
         runner.study, runner.resume_hint = study.folder, study.resume_hint
         own, theirs = runner.project.stored, deepcopy(study.project.stored)
         inherited = {key: value for key, value in theirs.operation.items() if key in _SHARED}
-        own.operation = (own.operation or inherited) | {"budget": theirs.operation.get("budget", {})}
+        common = {"budget": theirs.operation.get("budget", {}), "paused": theirs.operation.get("paused", False)}
+        own.operation = (own.operation or inherited) | common
         own.shared_apis, own.own_apis = theirs.shared_apis | own.shared_apis, theirs.own_apis | own.own_apis
         self._project.settings.configure({key: value for key, value in given.items() if key in _KEYS})
         self._project.code.add(JUDGE, None)
@@ -119,7 +124,7 @@ class Judges:
     def _play(self, cells: Sequence[Cell], config: dict[str, Any]) -> Summary:
         runner, study = self._runner, self._study
         servers.check(self._project, runner.folder, cells)
-        if self._changes_budget:
+        if self._changes_study:
             # A command that is refused must leave the run's budget alone.
             with closing(History(None)) as history:
                 prepare(self._project, cells, history, Routes())

@@ -46,6 +46,7 @@ class Driver:
         self._grace, self._overdue_at = 0.0, math.inf
         self._farewell, self._pid = farewell, os.getpid()
         self._pool: WorkerPool | None = None
+        self._workload: Workload | None = None
         self._reading: dict[str, Any] | None = None
         self._loading: asyncio.Task[None] | None = None
         self._thread = LoopThread("engine")
@@ -70,6 +71,7 @@ class Driver:
     ) -> None:
         coordinator = self.coordinator
         coordinator.begin(workload, ledger, history)
+        self._workload = workload
         pool = self._pool = self._pool or self._open_pool()
         gauge = progress.Gauge(coordinator.machine, self.routes)
         chores = [asyncio.create_task(self._watch(gauge))]
@@ -91,6 +93,19 @@ class Driver:
                 chore.cancel()
             await asyncio.wait(chores)
             progress.publish(coordinator.store.folder, gauge.read())
+
+    def change(self, workload: Workload, *changes: events.Event) -> str | None:
+        """Tell the core from another thread, once it has taken on the workload. Gives its refusal, if any."""
+
+        async def post() -> str | None:
+            while self._workload is not workload:
+                await asyncio.sleep(0.01)
+            self.coordinator.post(*changes)
+            if self._loading and workload.state is RunState.STOPPING:
+                self._loading.cancel()
+            return self.coordinator.refusal
+
+        return self._thread.run(post())
 
     def _open_pool(self) -> WorkerPool:
         if self.engine.name != "ray":

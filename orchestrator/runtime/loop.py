@@ -20,10 +20,11 @@ from episweep.runtime import inheritance
 from episweep.runtime.history import History
 from episweep.runtime.provider_batches import BatchRunner
 from episweep.runtime.shares import ShareBoard
+from episweep.storage.records import Tally
 from episweep.storage.store import Store
 from episweep.terminal import say
 from episweep.warning import Warnings
-from episweep.worker.protocol import Orders, StoredCall
+from episweep.worker.protocol import Orders, Recorded, StoredCall
 
 _TEND_EVERY, _SHORTEST_WAIT = 0.05, 0.002
 _LOOKUPS_AT_ONCE = 200
@@ -36,6 +37,7 @@ class Coordinator:
         self.store, self.warnings = store, warnings
         self.workers: dict[WorkerState, Callable[[Orders], None]] = {}
         self.machine: Machine
+        self.refusal: str | None = None  # of the latest step
         self._history: History
         self._batches: BatchRunner
         self._lookups: dict[str, str] = {}
@@ -84,7 +86,8 @@ class Coordinator:
         """Step the core with these events. An error in it ends `run`, whoever has called."""
         try:
             if not self._failure:
-                self._act(self.machine.step(time.monotonic(), time.time(), happened))
+                self._act(effects := self.machine.step(time.monotonic(), time.time(), happened))
+                self.refusal = effects.refusal
         except Exception as error:
             self._failure = error
             self._wakeup.set()
@@ -159,15 +162,21 @@ class Coordinator:
             await asyncio.sleep(BEAT)
 
     async def _recall(self, lane: Lane, episodes: list[PendingEpisode]) -> None:
-        if lane.loader:
-            await asyncio.to_thread(lane.loader.load, episodes)
+        if lane.loader and (unloaded := [pending for pending in episodes if not pending.loaded_case]):
+            await asyncio.to_thread(lane.loader.load, unloaded)
         accepted = {pending.id: pending.progress.accepted_at for pending in episodes}
         found = await asyncio.to_thread(self._history.recall, accepted)
+        if recent := {pending.id: accepted[pending.id] for pending in episodes if pending.has_run_dry}:
+            found |= await asyncio.to_thread(self._recall_recent, recent)
         unedited = {pending.id: accepted[pending.id] for pending in episodes if pending.progress.is_unedited}
         metrics = await asyncio.to_thread(self._history.metrics, unedited)
         heirs = [] if self.machine.workload.offline else episodes
         inherited = await asyncio.to_thread(inheritance.of, heirs, found, self._history)
         self.post(events.Recalled(lane, episodes, found, metrics, inherited))
+
+    def _recall_recent(self, accepted: dict[str, float]) -> dict[str, tuple[Tally, list[Recorded]]]:
+        with closing(History(self.store.folder)) as recent:
+            return recent.recall(accepted)
 
     async def _look_up(self) -> None:
         while self._lookups:

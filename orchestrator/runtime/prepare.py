@@ -59,6 +59,7 @@ def prepare(
         accepts_changes=operation.accept_changes,
         episode_timeout=operation.episode_timeout,
         grace=operation.grace,
+        is_paused=operation.paused and not offline,
     )
     endpoints = {key: route.endpoint for key, route in used.items() if route.endpoint and not offline}
     return workload, worker_spec(project, [work.cell for work in busy], endpoints)

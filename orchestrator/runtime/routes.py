@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from episweep.core.quota import Quota
-from episweep.core.routes import QuotaPool, Route
+from episweep.core.routes import QuotaPool, Route, limits_of
 from episweep.core.shares import QuotaShare
 from episweep.providers import endpoints, prices
 from episweep.storage.plan import Cell
@@ -71,8 +71,8 @@ class Routes:
         """Share out the sockets that the process can open, since one episode may make many calls at once."""
         pools = {route.pool for route in self.by_key.values() if not route.is_scripted}
         share = max(1, sockets // max(1, len(pools)))
-        for quota in (pool.quota for pool in pools):
-            quota.max_in_flight = min(quota.max_in_flight or share, share)
+        for pool in pools:
+            pool.sockets, pool.quota.max_in_flight = share, min(pool.quota.max_in_flight or share, share)
 
     def _pool(self) -> None:
         members: dict[str, list[Route]] = {}
@@ -86,10 +86,7 @@ class Routes:
             own = f"share {name}" if name else route.api.pool or own
             members.setdefault("scripted" if route.is_scripted else own, []).append(route)
         for name, routes in members.items():
-            limits = zip(*(route.stated for route in routes), strict=True)
-            stated = [min(filter(None, each), default=None) for each in limits]
-            caps = (route.api.max_in_flight for route in routes if not route.is_scripted)
-            in_flight = min(filter(None, caps), default=None)
+            stated, in_flight = limits_of(routes)
             if name not in self.pools:
                 self.pools[name] = QuotaPool(name, Quota(stated, in_flight, ramp=not routes[0].is_scripted))
             pool = self.pools[name]

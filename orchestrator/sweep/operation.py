@@ -1,14 +1,19 @@
 """This module lays a command's operational settings (quotas, the budget) over the run's stored ones."""
 
-from collections.abc import Iterable, Mapping
+import re
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from episweep.errors import ConfigError, unknown
-from episweep.sweep import typed
+from episweep.sweep import layers, typed
 from episweep.sweep.schema import Api, Operation
 from episweep.sweep.stored import StoredSettings
 from episweep.warning import Warnings
+
+QUOTA_KEYS = ("rpm", "tpm", "input_tpm", "output_tpm", "max_in_flight")
+LIVE_KEYS = ("budget.usd", "concurrency", "paused", *(f"api.{key}" for key in QUOTA_KEYS))
 
 
 class OperationalSettings:
@@ -16,7 +21,28 @@ class OperationalSettings:
 
     def __init__(self, stored: StoredSettings, warnings: Warnings, given: Mapping[str, Any]) -> None:
         self._stored, self._warnings = stored, warnings
+        # `change` comes from another thread.
+        self._lock = threading.Lock()
+        self._changes: dict[str, Any] = {}
+        self._given_api: dict[str, Any]
+        self.operation: Operation
         self.configure(given)
+
+    def change(self, given: Mapping[str, Any]) -> None:
+        """Take on what `episweep set` names, over this command's own settings and for every model of the run."""
+        with self._lock:
+            store_change(self._stored, given)
+            self._changes = typed.merged(self._changes, given)
+            self._given_api = typed.merged(self._given_api, given.get("api", {}))
+            own = {"out": self.operation.out, "accept_changes": self.operation.accept_changes}
+            self.operation = typed.build(Operation, self._stored.operation | own, "")
+
+    def reconfigure(self, earlier: Mapping[str, Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """Lay newly `named` settings over a command's `earlier` ones and the changes since. Gives all of them."""
+        with self._lock:
+            self.configure(given := typed.merged(typed.merged(earlier, self._changes), named))
+            self._changes = {}
+            return given
 
     def configure(self, given: Mapping[str, Any]) -> None:
         given = dict(given)
@@ -44,9 +70,10 @@ class OperationalSettings:
 
     def apply_to(self, models: Iterable[str]) -> None:
         """Give these models this command's `api` settings."""
-        for name in sorted(models):
-            earlier = self._stored.shared_apis[name] if name in self._stored.shared_apis else self._inherited(name)
-            self._stored.shared_apis[name] = _updated(self._warnings, name, earlier, self._given_api)
+        with self._lock:
+            for name in sorted(models):
+                earlier = self._stored.shared_apis[name] if name in self._stored.shared_apis else self._inherited(name)
+                self._stored.shared_apis[name] = _updated(self._warnings, name, earlier, self._given_api)
 
     def _inherited(self, model: str) -> dict[str, Any]:
         """What a model that is new to the run takes from earlier commands. Another's price would defeat the budget."""
@@ -68,6 +95,32 @@ class OperationalSettings:
             # The shared keys are for the shared server.
             shared = {key: value for key, value in shared.items() if key not in ("key_env", "header_env")}
         return typed.build(Api, typed.merged(shared, own), f"models.{model}.api")
+
+
+def read_change(words: Sequence[str]) -> dict[str, Any]:
+    """The settings that the arguments of `episweep set` give, each as its type reads it."""
+    for word in words:
+        key, sign, _ = word.partition("=")
+        if not sign:
+            raise ConfigError(f"Write '{word}' as KEY=VALUE, as in budget.usd=50.")
+        if key not in LIVE_KEYS and not re.fullmatch(rf"models\..+\.api\.({'|'.join(QUOTA_KEYS)})", key):
+            raise ConfigError(
+                f"`set` cannot change {key}. It takes {', '.join(LIVE_KEYS)}, and those of `api` for one model as in "
+                "models.NAME.api.rpm. For other operational keys, stop the run and give them to `episweep resume`."
+            )
+    given = layers.read(words).operational()
+    entries = given.pop("models", {})
+    models = {name: {"api": _checked(Api, entry["api"], f"models.{name}.api")} for name, entry in entries.items()}
+    return _checked(Operation, given, "") | ({"models": models} if models else {})
+
+
+def store_change(stored: StoredSettings, given: Mapping[str, Any]) -> None:
+    """Put settings from `read_change` among those that a run remembers."""
+    stored.operation = typed.merged(stored.operation, {key: value for key, value in given.items() if key != "models"})
+    for name, api in stored.shared_apis.items():
+        stored.shared_apis[name] = typed.merged(api, given.get("api", {}))
+    for name, entry in given.get("models", {}).items():
+        stored.own_apis[name] = typed.merged(stored.own_apis.get(name, {}), entry["api"])
 
 
 def _warn(warnings: Warnings, model: str, text: str) -> None:

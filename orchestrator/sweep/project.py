@@ -35,6 +35,8 @@ class Project:
         self.settings = OperationalSettings(self.stored, self.warnings, given)
         self.code = TaskCode(self.stored, self.blobs)
         self.tasks, self.sources = self.code.tasks, self.code.sources
+        # Cells that stay dropped even if this command names them.
+        self.dropped: set[str] = set()
         self._cases: dict[str, Cases] = {}
 
     @property
@@ -43,6 +45,12 @@ class Project:
 
     def api(self, model: str) -> Api:
         return self.settings.api(model)
+
+    def drop(self, ids: Iterable[str]) -> None:
+        """These cells were dropped after this command began, so asking for them is no wish to have them back."""
+        self.dropped |= set(ids)
+        for id in self.dropped & self.plan.cells.keys():
+            self.plan.cells[id].dropped = True
 
     def load_stored_tasks(self) -> None:
         self.code.load_stored(cell.task for cell in self.plan.cells.values())

@@ -139,6 +139,7 @@ class Operation:
     max_calls: int | None = None
     episode_timeout: float | None = None
     grace: float = 20.0
+    paused: bool = False
     out: str | None = None
     accept_changes: bool = False
     reuse: bool | str = False

@@ -56,9 +56,15 @@ class Disk:
             spent.add(row.status, row.cost_usd, row.reserved_usd)
         return spent
 
-    def recall(self, episode):
+    def _recent_rows(self, episode):
+        """Those that are still in the live driver's journal."""
+        records = [record for frame in self._frames for record in journal.decode(frame) if record.episode == episode]
+        (rows := Rows()).add(episode, records, abandoned=False)
+        return sorted([*map(CallRow._make, rows._calls), *map(StepRow._make, rows._steps)], key=lambda row: row.number)
+
+    def recall(self, episode, with_recent=False):
         tally, recorded = Tally(), []
-        for row in self.rows_of.get(episode, ()):
+        for row in [*self.rows_of.get(episode, ()), *(self._recent_rows(episode) if with_recent else ())]:
             tally.rows = row.number + 1
             if type(row) is StepRow:
                 recorded.append(Recorded.of_step(Stepped(episode, row.request_key, row.name, row.result)))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 from episweep.core import events
 from episweep.core.ledger import Ledger
@@ -60,6 +61,38 @@ class Driver:
     def stop(self):
         self.step(events.StopRequested("Interrupted.", INTERRUPTED, self.world.scenario.grace))
 
+    def set_budget(self, usd):
+        """Gives the core's refusal, if any. As in the runtime, a higher budget is stored before it can be spent."""
+        before = self.world.budget
+        is_raised = usd is None or (before is not None and usd >= before)
+        if is_raised:
+            self.world.budget = usd
+        if not (refusal := self.step(events.BudgetSet(usd)).refusal):
+            self.world.budget = usd
+        return refusal
+
+    def set_quota(self, **limits):
+        self.step(events.QuotasSet({route: replace(route.api, **limits) for route in self.workload.routes}))
+
+    def pause(self, seconds):
+        self.step(events.PauseSet(True))
+        self.world.clock.after(seconds, self, self.step, events.PauseSet(False))
+
+    def _change(self):
+        """The user sets something, and may well ask for a budget that is too low."""
+        rng, world = self.world.rng, self.world
+        match rng.choice(["budget", "budget", "budget", "concurrency", "pause", "quota"]):
+            case "budget":
+                self.set_budget(
+                    rng.choice([1, 1.05, 1.3, 3]) * rng.choice([world.provider.bill, world.budget or 0.02]) + 1e-3
+                )
+            case "concurrency":
+                self.step(events.ConcurrencySet(rng.choice([1, 3, 1000])))
+            case "pause":
+                self.pause(rng.choice([0.1, 5]))
+            case "quota" if not any(model.slots for model in world.scenario.models):
+                self.set_quota(rpm=rng.choice([None, 120, 6000]), max_in_flight=rng.choice([None, 2]))
+
     def step(self, *happened):
         clock = self.world.clock
         effects = self.machine.step(clock.now, clock.wall, happened)
@@ -70,7 +103,7 @@ class Driver:
         for notice in effects.notices:
             self.notices.setdefault(notice.key, notice.text)
         for lane, episodes in effects.recalls:
-            found = {pending.id: self.world.disk.recall(pending.id) for pending in episodes}
+            found = {pending.id: self.world.disk.recall(pending.id, pending.has_run_dry) for pending in episodes}
             clock.after(0.01, self, self.step, events.Recalled(lane, episodes, found))
         for batch in effects.batches:
             self._jobs.append(batches.BatchJob(self, batch))
@@ -80,6 +113,7 @@ class Driver:
             seconds = max(effects.wake_at - clock.now, _TIMER_GRAIN)
             self._wake_at = clock.now + seconds
             clock.after(seconds, self, self._wake, self._wake_at)
+        return effects
 
     def _wake(self, due_at):
         if due_at == self._wake_at:
@@ -103,6 +137,8 @@ class Driver:
                 faults.may_crash("after orders")
         if faults.strikes("stops"):
             world.clock.after(world.rng.random() / 2, self, self.stop)
+        if faults.strikes("changes"):
+            world.clock.after(world.rng.random() / 2, self, self._change)
         if faults.strikes("drains") and self.links:
             world.clock.after(0, self, self._drain, world.rng.choice(list(self.links.values())))
         if faults.strikes("slow_compactions"):

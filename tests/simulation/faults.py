@@ -2,7 +2,16 @@
 
 from collections import Counter
 
-KINDS = ("crashes", "write_failures", "stops", "worker_deaths", "lost_messages", "drains", "slow_compactions")
+KINDS = (
+    "crashes",
+    "write_failures",
+    "stops",
+    "worker_deaths",
+    "lost_messages",
+    "drains",
+    "slow_compactions",
+    "changes",
+)
 
 
 class Crash(Exception):
@@ -20,7 +29,8 @@ class Faults:
         steps = scenario.episodes * len(scenario.models) * len(scenario.turns)
         self._gaps = {kind: 2 + 2 * steps // (1 + count) for kind, count in self._left.items()}
         self._gaps["crashes"] = 3 * self._gaps["crashes"] + 10
-        self._countdowns = {kind: rng.randint(1, gap) for kind, gap in self._gaps.items()}
+        self._countdowns = {kind: rng.randint(1, gap) for kind, gap in self._gaps.items() if kind != "changes"}
+        self._countdowns["changes"] = 1
 
     def strikes(self, kind):
         if not self._left[kind]:

@@ -64,7 +64,8 @@ def _check_summary(world, driver):
     workload, told, stored = driver.workload, driver.ledger.spent, world.disk.spend()
     statuses = Counter(row.status for row in world.disk.episodes.values())
     _require((workload.scored, workload.failed) == (statuses["ok"], statuses["failed"]), "Wrong count", statuses)
-    _require(workload.exit_code or workload.ended == workload.todo, "Unfinished with exit 0", driver.notices)
+    is_whole = workload.ended == workload.todo or any(progress.is_dropped for progress in workload.cells)
+    _require(workload.exit_code or is_whole, "Unfinished with exit 0", driver.notices)
     is_same = abs(told.cost_usd - stored.cost_usd) < _ROUNDING and told.lost_calls == stored.lost_calls
     # The ledger also holds the money of batches that stay open.
     is_held = told.held_usd > stored.held_usd - _ROUNDING

@@ -82,6 +82,7 @@ class Scenario:
     lost_messages: int = 0
     drains: int = 0  # of a worker whose node is to go
     slow_compactions: int = 0
+    changes: int = 0  # of the budget, concurrency, quota or pause, while the driver runs
     neighbours: tuple = ()
     is_calm: bool = False  # nothing goes wrong, and the quota is all that holds the run back
 
@@ -90,7 +91,11 @@ def draw(seed):
     rng = Random(seed)
     if seed % 40 == 10:
         return _crowded(rng)
-    return _calm(rng) if seed % 20 == 0 else _with_share(_with_servers(_rough(rng), rng), rng)
+    if seed % 20 == 0:
+        return _calm(rng)
+    scenario = _with_share(_with_servers(_rough(rng), rng), rng)
+    scenario.changes = rng.choice([0, 0, 0, 2, 12])
+    return scenario
 
 
 def _with_share(scenario, rng):
