@@ -52,6 +52,10 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     if project.operation.engine.name == "ray":
         require_ray()
     project.add_cells(cells := Upgrade(project, folder).for_plan(expansion.cells()))
+    if back := len(project.brought_back):
+        project.warnings.add(f"This sweep names {back:,} of the dropped cells. `run` brings them back, so they count.")
+    if left := sum(cell.dropped for cell in project.plan.cells.values()):
+        project.warnings.add(f"Dropped cells stay out of this plan: {left:,}. The budget still counts what they cost.")
     servers.check(project, folder, cells)
     project.settings.check_named_models(expansion.defined)
     for pilot in pilots:

@@ -146,6 +146,7 @@ def play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summa
     project, summaries = runner.project, list[Summary]()
     tried: dict[str, Seeds] = {}
     while True:
+        cells = [cell for cell in cells if cell.id not in project.dropped]
         with closing(History(runner.folder if is_run(runner.folder) else None)) as history:
             found = check_precision(project, cells, runner.folder, history, tried)
             if (error := misspelt(project, found)) and not summaries:
@@ -206,7 +207,7 @@ def _next_round(
         return [cell for cell in later if cell.seeds]
     # A few episodes show whether the metric exists. Through a batch API, that could take days.
     is_batched = any(project.api(name).batch for name in {name for cell in asked for name in cell.sampling})
-    if is_batched or project.operation.precision.metric in found.metrics:
+    if not asked or is_batched or project.operation.precision.metric in found.metrics:
         return list(asked)
     count = ceil(_PROBE / sum(len(project.plan.case_keys(cell)) for cell in asked))
     return [msgspec.structs.replace(cell, seeds=seeds.first(cell.seeds, count)) for cell in asked]

@@ -5,6 +5,7 @@ import shlex
 import signal
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from episweep.runtime.driver import Driver
 from episweep.runtime.history import History
 from episweep.runtime.loop import disk_message
 from episweep.runtime.prepare import open_ledger, prepare
+from episweep.runtime.remaining import FAILED, divide
 from episweep.runtime.routes import Routes
 from episweep.storage.files import StoreError
 from episweep.storage.folder import is_run
@@ -143,12 +145,16 @@ class Runner:
             project, control = self.project, self.control
             # A change comes either before the workload is made from the settings, or as an event to its core.
             changeless.enter_context(control.lock)
+            cells = [cell for cell in cells if offline or cell.id not in project.dropped]
             routes = self._driver.routes if self._driver else Routes()
             workload, spec = prepare(project, cells, history, routes, offline)
             if self.loader:
                 for lane in workload.lanes:
                     lane.load_cases_with(self.loader)
             store = self.save(config)
+            if project.brought_back:
+                say(f"Dropped cells are back, with all the seeds that they had: {len(project.brought_back):,}.")
+                project.brought_back.clear()
             if (old := self._driver) and old.engine != project.operation.engine:
                 self._driver = None
                 old.close()
@@ -157,7 +163,7 @@ class Runner:
             driver, ledger = self._driver, open_ledger(project, history, workload, self.study)
             with driver.catching_signals():
                 if workload.lanes and not control.is_stopping:
-                    with control.playing(driver, workload, project, cells):
+                    with control.playing(driver, workload, project):
                         changeless.close()
                         driver.play(workload, ledger, history, spec, project)
                 changeless.close()
@@ -165,6 +171,13 @@ class Runner:
         if driver.signal:
             number, driver.signal = driver.signal, None
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        if not offline and any(cell.id in project.dropped for cell in cells):
+            kept = [cell for cell in cells if cell.id not in project.dropped]
+            self._recount(workload, kept)
+            # An episode that two cells share belongs to the first, and the other may still want it.
+            is_unfinished = workload.planned > workload.scored + workload.failed
+            if is_unfinished and not (workload.reasons or control.is_stopping):
+                return self.play(kept, config)
         if control.is_stopping:
             workload.reasons[STOP_REASON], workload.exit_code = None, 3
         is_short = workload.ended < workload.todo or bool(store.failure) or control.is_stopping
@@ -181,6 +194,13 @@ class Runner:
 
     def _history(self) -> "closing[History]":
         return closing(History(None if not self._store or self._store.is_empty else self.folder))
+
+    def _recount(self, workload: Workload, cells: Sequence[Cell]) -> None:
+        """Some cells were dropped during the play, and only these count."""
+        with self._history() as history:
+            counts = sum((work.counts for work in divide(self.project.plan, cells, history, ())), Counter[str]())
+        workload.planned, workload.scored = counts.total(), counts["ok"]
+        workload.failed = sum(counts[state] for state in FAILED)
 
     def _write_tables(self, store: Store, workload: Workload) -> None:
         try:

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import chdir, closing
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 Folder = str | os.PathLike[str]
+# Whether `episweep resume` is running a study's command again.
+is_resuming = ContextVar("is_resuming", default=False)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class Session:
         self._project, self._is_staged = self._runner.project, bool(resume_with)
         self._runner.mark = unfinished.ProgramMark(self.folder, resume_with[0] if resume_with else unfinished.PYTHON)
         self._outer_error, self._was_stopped = sys.exception(), False
+        if is_resuming.get():
+            self._project.keep_dropped()
         try:
             if self._given.get("engine", {}).get("name") == "ray":
                 require_ray()
@@ -128,6 +133,9 @@ class Session:
         self._was_stopped = bool(summary.stopped)
         if summary.stopped:
             raise Stopped(summary.stopped, summary.exit_code)
+        if any(cell.id in self._project.dropped for cell in cells):
+            self._was_stopped = True
+            raise Stopped("A cell of these trials was dropped. To bring it back, run the program again.")
         return self._read_back(ids)
 
     def check(self, trials: Iterable[Trial]) -> list[str]:
@@ -229,7 +237,7 @@ def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
 def _resume_study(
     folder: Path, settings: Sequence[Setting], keywords: Mapping[str, Any], judges: Collection[str]
 ) -> Summary:
-    with _reopened(folder, settings, keywords) as runner:
+    with _reopened(folder, settings, keywords, keeps_dropped=True) as runner:
         words = [setting for setting in settings if isinstance(setting, str)]
         runner.project.refuse_other_versions()
         edits.check(runner.project, runner.folder, edits.typed_command("resume", [str(folder), *settings, keywords]))
@@ -301,6 +309,7 @@ def _play_chosen(runner: Runner, choice: UpgradeChoice, config: dict[str, Any]) 
 
 def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summary:
     precision = runner.project.operation.precision
+    cells = [cell for cell in cells if cell.id not in runner.project.dropped]
     with runner.watching_state():
         if not (cells and precision.metric and precision.half_width):
             return runner.play(cells, config)[0]
@@ -309,10 +318,14 @@ def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summ
         return play(runner, cells, config)
 
 
-def _reopened(folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any]) -> Runner:
+def _reopened(
+    folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any], keeps_dropped: bool = False
+) -> Runner:
     chosen = _same_sweep(folder := _existing(folder), settings, keywords)
     runner = Runner(folder, chosen.operational())
     try:
+        if keeps_dropped:
+            runner.project.keep_dropped()
         _load_tasks(runner.project, chosen)
     except BaseException:
         runner.close()

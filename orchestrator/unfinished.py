@@ -58,7 +58,7 @@ def reason(run: Path) -> str | None:
     """Say why a run without a driver is unfinished even if no episode is pending, or give None."""
     plan = read_plan(run)
     reasons = [_program_reason(name, plan) for name in programs(run)]
-    if any(cell.spare and not cell.stopped for cell in plan.cells.values()):
+    if any(cell.spare and not (cell.stopped or cell.dropped) for cell in plan.cells.values()):
         reasons.append("The sweep has not reached its precision.")
     return " ".join(reasons) or None
 

@@ -76,7 +76,7 @@ class Upgrade:
         cells = [cell for cell in self._plan.cells.values() if cell.task in versions]
         self._old = [cell for cell in cells if cell.spec["version"] != versions[cell.task]]
         self._begun_anew = {cell.task for cell in cells if cell.spec["version"] == versions[cell.task]}
-        self._live = [cell for cell in self._old if cell.stopped != SUPERSEDED]
+        self._live = [cell for cell in self._old if cell.stopped != SUPERSEDED and not cell.dropped]
         self._maker = CellMaker(self._plan, project.blobs, None)
 
     def for_resume(self, overrides: Sequence[str]) -> UpgradeChoice:

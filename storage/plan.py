@@ -11,6 +11,8 @@ from episweep.storage.seeds import Seeds
 PLAN_COPY = "plan.copy"
 SUPERSEDED = "The task has a new version."
 DROPPED = "It was dropped."
+# A cell that has stopped for one of these reasons has no pending episodes.
+CANCELLED = (SUPERSEDED, DROPPED)
 YES_NO, NUMBER = "yes_no", "number"
 
 

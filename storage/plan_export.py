@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from episweep.storage import parquet, plan_tables
 from episweep.storage.manifest import journals, read_manifest
-from episweep.storage.plan import SUPERSEDED, read_plan
+from episweep.storage.plan import CANCELLED, read_plan
 from episweep.storage.rows import typed
 
 _COUNTS = dict.fromkeys(["planned", "scored", "failed", "pending"], pa.int64())
@@ -39,7 +39,7 @@ def _with_counts(cells: pa.Table, episode_files: list[Path]) -> pa.Table:
     rows = []
     for cell in cells.select(["cell_id", "planned", "stopped"]).to_pylist():
         ended = scored[id := cell["cell_id"]] + failed[id]
-        planned = ended if cell["stopped"] == SUPERSEDED else cell["planned"]
+        planned = ended if cell["stopped"] in CANCELLED else cell["planned"]
         rows.append((planned, scored[id], failed[id], planned - ended))
     columns = {name: cells[name] for name in cells.column_names if name != "stopped"}
     return pa.table(columns | typed(rows, _COUNTS) | {"stopped": cells["stopped"]})

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from episweep.storage import files, ids, parquet, seeds
 from episweep.storage.manifest import Field
-from episweep.storage.plan import Cell, Plan
+from episweep.storage.plan import DROPPED, Cell, Plan
 from episweep.storage.rows import TIME, describe, typed
 
 _TEXT, _COUNT, _REAL = pa.string(), pa.int64(), pa.float64()
@@ -21,7 +21,7 @@ def tables(plan: Plan, fields: dict[str, list[Field]]) -> dict[str, pa.Table]:
     cells = list(plan.cells.values())
     sampling = [[(model, _json(values)) for model, values in cell.sampling.items()] for cell in cells]
     facts = [
-        (_version(c), label, c.group or None, planned(plan, c), c.stopped)
+        (_version(c), label, c.group or None, planned(plan, c), DROPPED if c.dropped else c.stopped)
         for c, label in zip(cells, labels(cells), strict=True)
     ]
     launches = [

@@ -12,12 +12,23 @@ from typing import BinaryIO, Literal
 import duckdb
 import pyarrow as pa
 
-from episweep.storage import checksums, files, ids, judgments, parquet, piece_reader, pieces, plan_tables, unlisted
+from episweep.storage import (
+    checksums,
+    dropped,
+    files,
+    ids,
+    judgments,
+    parquet,
+    piece_reader,
+    pieces,
+    plan_tables,
+    unlisted,
+)
 from episweep.storage.files import DamageError, StoreError, repair_advice
 from episweep.storage.folder import has_writer, judge_record, runs_in
 from episweep.storage.journal import open_all
 from episweep.storage.manifest import journals, read_manifest, table_of
-from episweep.storage.plan import SUPERSEDED, read_plan
+from episweep.storage.plan import CANCELLED, read_plan
 from episweep.storage.regroup import by_episode
 from episweep.storage.rows import TIMES, Rows, outdated, stored_schemas, with_first_times
 
@@ -31,9 +42,9 @@ _MOST_DECODED_BYTES = 48 << 20
 _VIEW_OPTIONS = "" if duckdb.__version__.startswith("1.") else "WITH (DEFER_BINDING)"
 _CELLS = """
     SELECT * EXCLUDE (stopped, scored, failed)
-        REPLACE (if(stopped = {superseded}, coalesce(scored + failed, 0), planned) AS planned),
+        REPLACE (if(stopped IN ({cancelled}), coalesce(scored + failed, 0), planned) AS planned),
         coalesce(scored, 0) AS scored, coalesce(failed, 0) AS failed,
-        if(stopped = {superseded}, 0, planned - coalesce(scored + failed, 0)) AS pending, stopped
+        if(stopped IN ({cancelled}), 0, planned - coalesce(scored + failed, 0)) AS pending, stopped
     FROM (SELECT *, row_number() OVER () AS place FROM ({cells})) LEFT JOIN (
         SELECT cell_id, count(*) FILTER (status = 'ok') AS scored, count(*) FILTER (status = 'failed') AS failed
         FROM ({members}) GROUP BY cell_id
@@ -63,7 +74,7 @@ def new_database() -> duckdb.DuckDBPyConnection:
     return db
 
 
-def connect(folder: Path, scope: Scope = "record") -> duckdb.DuckDBPyConnection:
+def connect(folder: Path, scope: Scope = "record", with_dropped: bool = True) -> duckdb.DuckDBPyConnection:
     db = new_database()
     files.raise_file_limit()
     held = ExitStack()
@@ -75,15 +86,17 @@ def connect(folder: Path, scope: Scope = "record") -> duckdb.DuckDBPyConnection:
         with files.naming_run(run):
             snapshot = _Snapshot(run, held, reader)
             found = {"main": snapshot.queries()}
+            if not with_dropped:
+                found["main"], found["dropped"] = snapshot.split_dropped(found["main"])
             if scope != "record" and (record := judge_record(run)):
-                found = _with_judges(found["main"], _Snapshot(record, held, reader), scope)
+                found |= _with_judges(found["main"], _Snapshot(record, held, reader), scope)
         if not snapshot.has_checksums:
             options = ""  # Making the views is then part of the check.
         for schema, tables in found.items():
             for table, query in tables.items():
                 parts[schema, table].append(f"SELECT *{name} FROM ({query})")
-    if ("judge", "calls") in parts:
-        db.execute("CREATE SCHEMA judge")
+    for schema in {schema for schema, _ in parts} - {"main"}:
+        db.execute(f"CREATE SCHEMA {schema}")
     if reader.is_needed:
         reader.register(db)
     for (schema, table), queries in parts.items():
@@ -209,9 +222,12 @@ class _Snapshot:
         if len({cell.setup for cell in cells.values()}) < len(cells):
             spans = self._as_file(plan_tables.spans(self._plan))
             queries["cell_episodes"] = _MEMBERS.format(spans=spans, stem=ids.stem_sql("e.episode_id"), **queries)
-        superseded = _literal(SUPERSEDED)
-        counted = _CELLS.format(cells=queries["cells"], members=queries["cell_episodes"], superseded=superseded)
+        cancelled = ", ".join(map(_literal, CANCELLED))
+        counted = _CELLS.format(cells=queries["cells"], members=queries["cell_episodes"], cancelled=cancelled)
         return queries | {"cells": f"SELECT * EXCLUDE (place) FROM ({counted})"}
+
+    def split_dropped(self, queries: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+        return dropped.split(queries, self._plan, self._as_file)
 
     def as_judges_of(self, study: dict[str, str]) -> dict[str, str]:
         return judgments.queries(study, self.queries(), self._plan, self._manifest, self._as_file)

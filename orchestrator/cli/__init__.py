@@ -25,6 +25,7 @@ COMMANDS = {
     "judge": ("episweep.cli.judge:judge", "Ask a model questions about a run's transcripts."),
     "set": ("episweep.cli.control:set_", "Change the budget, quota or concurrency of a run, or pause it."),
     "stop": ("episweep.cli.control:stop", "Stop a live run once its calls in flight are recorded."),
+    "drop": ("episweep.cli.control:drop", "Cancel cells of a run, and leave them out of its reports."),
     "status": ("episweep.cli.status:status", "Show progress, spend and failures."),
     "verify": ("episweep.cli.verify:verify", "Check a run's files, and repair it with --repair."),
     "sql": ("episweep.cli.sql:sql", "Query a run with DuckDB."),

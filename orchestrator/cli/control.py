@@ -3,8 +3,9 @@
 import click
 
 from episweep import operating
-from episweep.terminal import inert
+from episweep.terminal import inert, say
 
+_MOST_LISTED = 20
 _WAIT = click.option(
     "--wait",
     type=click.FloatRange(0, min_open=True),
@@ -40,3 +41,29 @@ def stop(run: str, wait: float) -> None:
     It returns once that is done. `episweep resume` goes on later.
     """
     click.echo(inert(operating.stop(operating.run_folder(run), wait)))
+
+
+@click.command()
+@click.argument("run")
+@click.argument("settings", nargs=-1, required=True, metavar="KEY=VALUE...")
+@click.option("--dry-run", is_flag=True, help="List the cells, and change nothing.")
+@_WAIT
+def drop(run: str, settings: tuple[str, ...], dry_run: bool, wait: float) -> None:
+    """Cancel the cells that have all these settings, and leave them out of `resume` and reports.
+
+    KEY is model, task, task.NAME, roles.NAME, sampling.NAME or cell, and VALUE may be a list: a,b. The cells' rows and
+    cost stay in the run. Running them again brings them back.
+
+    \b
+    episweep drop runs/rounds model=openai/gpt-6-luna task.max_rounds=10
+    """
+    from episweep.dropping import chosen_cells
+    from episweep.reports.values import plural
+
+    cells = chosen_cells(folder := operating.run_folder(run), settings)
+    note = "" if dry_run else operating.drop_cells(folder, [cell["cell_id"] for cell in cells], wait)
+    for cell in cells if dry_run else cells[:_MOST_LISTED]:
+        click.echo(inert(f"{cell['cell_id']}  {cell['cell']}"))
+    scored, pending = (sum(cell[name] for cell in cells) for name in ("scored", "pending"))
+    what = f"{plural(len(cells), 'cell')}, with {scored:,} scored and {pending:,} pending episodes"
+    say(f"That would drop {what}." if dry_run else f"Dropped {what}. Their rows and cost stay. {note}".rstrip())

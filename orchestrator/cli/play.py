@@ -54,11 +54,14 @@ def resume(run: str, overrides: tuple[str, ...]) -> None:
 
 def _invoke(study: click.Command, arguments: list[str], parent: click.Context, directory: "chdir[str]") -> str | int:
     """The exit code of a study's command."""
+    token = session.is_resuming.set(True)
     try:
         with directory, study.make_context(study.name, arguments, parent=parent) as inner:
             study.invoke(inner)
     except SystemExit as error:
         return error.code or 0
+    finally:
+        session.is_resuming.reset(token)
     return 0
 
 

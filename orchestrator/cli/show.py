@@ -26,7 +26,7 @@ _COLOURS = ("blue", "yellow", "green", "magenta", "cyan")
 @click.option("--call", "number", type=click.IntRange(0, 2**31), metavar="N", help="Print this call's exact prompt.")
 def show(run: Path, episode: str, agent: str | None, number: int | None) -> None:
     """Print the transcript of an EPISODE, finished or not. The start of its id will do."""
-    with one_run(run) as results:
+    with one_run(run, with_dropped=True) as results:
         episode_id = transcript.find(results, episode)
         if number is not None:
             blocks = _call(transcript.read_call(results, episode_id, number))

@@ -26,6 +26,8 @@ def status(run: str, as_json: bool) -> None:
     lines = {
         "State": _state(found),
         "Episodes": ", ".join(f"{found[name]:,} {name}" for name in ("planned", "scored", "failed", "pending")),
+        "Dropped": found["dropped_cells"]
+        and f"{found['dropped_cells']:,} of the cells, left out of these counts and of reports",
         "Judgments": ", ".join(f"{count:,} {name}" for name, count in (found["judgments"] or {}).items()),
         "Now": found["live"] and f"{found['running']:,} episodes, {found['calls_per_second']:,.1f} calls/s",
         "Calls": f"{found['calls']:,}",

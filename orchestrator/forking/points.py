@@ -72,6 +72,7 @@ def parents(parent: Project, run: Path, episode: str | None, where: str | None) 
             cause = str(error).partition("\n")[0]
             raise ConfigError(f'--where is a condition on `episodes`, such as "metrics.won = 0". {cause}') from error
     found = [Replayable(parent.plan.cells[cell], id) for id, cell in rows]
+    found = [each for each in found if not each.cell.dropped]
     if not found:
         raise ConfigError(f"No episode of {run} " + (f"meets --where {where!r}." if where else "has been scored."))
     latest = {each.cell.task: each.cell.spec["version"] for each in sorted(found, key=lambda e: e.cell.spec["version"])}

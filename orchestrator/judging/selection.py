@@ -21,6 +21,7 @@ from episweep.reports.schema import literal
 from episweep.results.tables import connect_judged
 from episweep.runtime.history import IS_FINAL
 from episweep.storage import ids, judgments, seeds
+from episweep.storage.dropped import has_dropped
 from episweep.storage.folder import JUDGE_RUN
 from episweep.storage.plan import Cell, TranscriptList
 from episweep.storage.seeds import Seeds
@@ -70,7 +71,8 @@ class Selection:
 
     def check_labelled(self, episode_ids: Collection[str]) -> None:
         """Refuse labels for another run, and ids that a spreadsheet has changed."""
-        query = "SELECT unnest(?::VARCHAR[]) EXCEPT SELECT episode_id FROM episodes ORDER BY 1"
+        dropped = "EXCEPT SELECT episode_id FROM dropped.calls" if has_dropped(self.db) else ""
+        query = f"SELECT unnest(?::VARCHAR[]) EXCEPT SELECT episode_id FROM episodes {dropped} ORDER BY 1"
         if episode_ids and (unknown := self._rows(query, list(episode_ids))):
             raise ConfigError(
                 f"The labels name episodes that {self._study} does not have, such as {unknown[0][0]!r:.80} "

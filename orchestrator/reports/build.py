@@ -93,7 +93,7 @@ def build(title: str, results: Results, tasks: Mapping[str, Task[Any]], *, every
     """A task without a working report of its own gets the tables by cell. With `every_cell`, all tasks do."""
     results = replace(results, options=(options := _Options(results.options)))
     cells = by_cell.cell_rows(results)
-    if is_fork_run(results):
+    if cells and is_fork_run(results):
         findings = [*fork_sections(results, in_full=every_cell), *judgments.JudgeFindings(results).sections()]
         return frame(title, results, cells, [*options.unused(), *findings])
     sections: list[Section] = []

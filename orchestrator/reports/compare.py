@@ -103,6 +103,12 @@ def parse(arguments: Sequence[str], known: Mapping[str, Sequence[str]]) -> Contr
     return Contrast(*contrasts[0], fixed)
 
 
+def listed_values(key: str, text: str, values: Sequence[str]) -> set[str]:
+    """The run's spellings of the values in `A,B`, or of one value that has commas of its own."""
+    parts = [text] if _meaning(text) in map(_meaning, values) else text.split(",")
+    return {_value(key, part, values) for part in parts}
+
+
 def _two_values(key: str, text: str, values: Sequence[str]) -> tuple[str, str]:
     meanings = set(map(_meaning, values))
     for comma in (place for place, character in enumerate(text) if character == ","):  # A list has commas of its own.

@@ -7,6 +7,7 @@ from episweep.authoring.report import Note, Results, Row, Table
 from episweep.reports.values import dollars, plural
 from episweep.results.status import episode_counts
 from episweep.storage import spend
+from episweep.storage.dropped import has_dropped
 from episweep.storage.judgments import has_judges
 from episweep.storage.records import REUSED
 
@@ -57,6 +58,8 @@ class CostSummary:
     def __init__(self, results: Results) -> None:
         self._results = results
         judges = "UNION ALL BY NAME SELECT *, true AS is_judge FROM judge.calls" if has_judges(results.db) else ""
+        self._has_dropped = has_dropped(results.db)
+        dropped = "UNION ALL BY NAME SELECT *, false AS is_judge FROM dropped.calls" if self._has_dropped else ""
         *by_model, self._all = results.rows(f"""
             SELECT model, is_judge, count(*) FILTER ({_SENT}) AS calls,
                    sum(input_tokens) FILTER ({_SENT}) AS input_tokens,
@@ -72,7 +75,7 @@ class CostSummary:
                    count(*) FILTER (finish_reason = 'length' AND status IN ('ok', '{REUSED}')) AS truncated,
                    min(served_model) <> max(served_model) AS drifted,
                    starts_with(max(served_model), 'scripted/') AS scripted
-            FROM (SELECT *, false AS is_judge FROM calls {judges})
+            FROM (SELECT *, false AS is_judge FROM calls {judges} {dropped})
             GROUP BY GROUPING SETS ((model, is_judge), ()) ORDER BY grouping(model), model
         """)
         self._models = [row for row in by_model if not row["is_judge"]]
@@ -102,6 +105,8 @@ class CostSummary:
         return sorted(named | {row["model"] for row in [*self._models, *self._judges] if row["scripted"]})
 
     def warnings(self, cells: Sequence[Row]) -> Iterator[Note]:
+        if self._has_dropped:
+            yield self._dropped()
         for row in self._models:
             if row["truncated"]:
                 yield Note(
@@ -111,6 +116,15 @@ class CostSummary:
                 )
         if drifted := [row["model"] for row in self._models if row["drifted"]]:
             yield from self._drift(drifted, cells)
+
+    def _dropped(self) -> Note:
+        cells = self._results.rows("SELECT label, scored FROM dropped.cells ORDER BY label")
+        (money,) = self._results.rows(f"SELECT count(*) FILTER ({_SENT}) AS n, sum(cost_usd) AS usd FROM dropped.calls")
+        labels = "; ".join(cell["label"] for cell in cells[:3]) + "; ..." * (len(cells) > 3)
+        text = f"Dropped and left out: {plural(len(cells), 'cell')} ({labels})"
+        text += f", with {plural(sum(cell['scored'] for cell in cells), 'scored episode')}."
+        known = "" if money["usd"] is None else f", for {dollars(money['usd'])}"
+        return Note(text + f" The cost still counts their {plural(money['n'], 'call')}{known}." * bool(money["n"]))
 
     def _drift(self, models: list[str], cells: Sequence[Row]) -> Iterator[Note]:
         mixed = self._results.rows(

@@ -128,7 +128,7 @@ def _outcomes(parents: Sequence[Parent]) -> dict[Parent, Row]:
     for run in {parent.run for parent in parents}:
         with suppress(ConfigError, OSError, duckdb.Error):
             if is_run(Path(run)):
-                with one_run(Path(run)) as results:
+                with one_run(Path(run), with_dropped=True) as results:
                     ids = [parent.id for parent in parents if parent.run == run]
                     found |= {Parent(run, id): row for id, row in _scores(results, all_metrics(results), ids)}
     return found

@@ -9,11 +9,11 @@ import msgspec
 
 from episweep import unfinished
 from episweep.authoring.report import Results
-from episweep.results.tables import connect
+from episweep.results.tables import connect, connect_judged
 from episweep.storage import batch_receipts, spend, warning_log
 from episweep.storage.folder import has_writer, judge_record, runs_in
 from episweep.storage.judgments import has_judges
-from episweep.storage.plan import read_plan
+from episweep.storage.plan import DROPPED, read_plan
 
 _EPISODES = """
     SELECT count(*) FILTER (status = 'ok') AS scored, count(*) FILTER (status = 'failed') AS failed,
@@ -45,10 +45,14 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
     """`cost_usd` is None if no call has a known cost, and `lost_reserved_usd` if a lost call has no bound."""
     with closing(connect(folder)) as db:
         found: dict[str, Any] = episode_counts(Results(db)) | Results(db).rows(_MONEY)[0]
-        found["failures"] = {row["cause"]: row["n"] for row in Results(db).rows(_FAILURES)}
+        found["dropped_cells"] = Results(db).rows("SELECT count(*) AS n FROM cells WHERE stopped = ?", DROPPED)[0]["n"]
+        found["failures"] = _failures(Results(db))
         runs = runs_in(Path(folder).expanduser())
         found["judgments"] = Results(db).rows(_JUDGMENTS)[0] if has_judges(db) else None
         found["batches"] = _batches(db, runs, found["pending"])
+    if found["dropped_cells"]:
+        with closing(connect_judged(folder)) as db:
+            found |= episode_counts(Results(db)) | {"failures": _failures(Results(db))}
     if not found["calls"]:
         found["cost_usd"] = 0.0
     is_judging = bool(found["judgments"] and found["judgments"]["pending"])
@@ -70,6 +74,10 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
         "quotas": [quota for each in live or [last] for quota in each.get("quotas", ())],
         "warnings": stored_warnings(Path(folder).expanduser()),
     }
+
+
+def _failures(results: Results) -> dict[str, int]:
+    return {row["cause"]: row["n"] for row in results.rows(_FAILURES)}
 
 
 def stored_warnings(folder: Path) -> list[str]:

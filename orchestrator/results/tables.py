@@ -19,9 +19,12 @@ def connect(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
     return _connect(folder, "ledger")
 
 
-def connect_judged(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
-    """The same for reports, where `calls` has only the study's calls. Those of judges are in `judge.calls`."""
-    return _connect(folder, "judged")
+def connect_judged(folder: str | os.PathLike[str], *, with_dropped: bool = False) -> "DuckDBPyConnection":
+    """The same for reports, where `calls` has only the study's calls. Those of judges are in `judge.calls`.
+
+    Cells that were dropped, and their calls, are only in the schema `dropped`.
+    """
+    return _connect(folder, "judged", with_dropped)
 
 
 def connect_record(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
@@ -29,11 +32,11 @@ def connect_record(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
     return _connect(folder, "record")
 
 
-def _connect(folder: str | os.PathLike[str], scope: "Scope") -> "DuckDBPyConnection":
+def _connect(folder: str | os.PathLike[str], scope: "Scope", with_dropped: bool = True) -> "DuckDBPyConnection":
     from episweep.storage import views
 
     try:
-        db = views.connect(Path(folder).expanduser(), scope)
+        db = views.connect(Path(folder).expanduser(), scope, with_dropped)
     except (StoreError, PermissionError) as error:
         raise ConfigError(str(error)) from error
     except OSError as error:

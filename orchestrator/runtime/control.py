@@ -21,14 +21,14 @@ from episweep.storage import spend
 from episweep.storage.files import StoreError
 from episweep.storage.folder import judge_record
 from episweep.storage.mailbox import ControlAnswer, ControlRequest, Mailbox
-from episweep.storage.plan import Cell, read_plan
+from episweep.storage.plan import read_plan
 from episweep.storage.store import Store
 from episweep.sweep.operation import QUOTA_KEYS, read_change, store_change
 from episweep.sweep.project import Project
 from episweep.sweep.stored import StoredSettings, settings_of
 from episweep.terminal import say
 
-STOP_REASON = "Stopped by `episweep stop`."
+STOP_REASON = "`episweep stop` was given."
 _POLL_EVERY = 0.4
 
 
@@ -36,7 +36,6 @@ class _LivePlay(NamedTuple):
     driver: Driver
     workload: Workload
     project: Project
-    cells: Sequence[Cell]
 
 
 class Control:
@@ -80,9 +79,9 @@ class Control:
             self._stores.pop(folder, None)
 
     @contextmanager
-    def playing(self, driver: Driver, workload: Workload, project: Project, cells: Sequence[Cell]) -> Iterator[None]:
+    def playing(self, driver: Driver, workload: Workload, project: Project) -> Iterator[None]:
         """Pass changes on to the core of this workload. Enter with `lock` held since before it was made."""
-        self._live = _LivePlay(driver, workload, project, cells)
+        self._live = _LivePlay(driver, workload, project)
         if workload.is_paused:
             say(f"The run is paused. To go on: episweep set {shlex.quote(str(self._folder))} paused=false")
         try:
@@ -112,8 +111,9 @@ class Control:
             answer = self.handle(request)
             if request.command == "stop":
                 self._stops.append(name)
-            if not answer.exit_code:
-                say(_news(request))
+            elif not answer.exit_code:
+                words = request.words
+                say(f"Set {' '.join(words)}." if request.command == "set" else f"Cells dropped: {len(words):,}.")
             self._mailbox.answer(name, "applied", answer)
 
     def _confirm_stops(self) -> None:
@@ -140,6 +140,7 @@ class Control:
     def _stop(self) -> str:
         self.is_stopping = True
         if not (live := self._live):
+            say(STOP_REASON)
             return "The driver is between two plays, with no call in flight."
         live.driver.change(live.workload, events.StopRequested(STOP_REASON, 3, math.inf))
         return f"Waiting for the calls in flight: {live.driver.coordinator.machine.ledger.in_flight:,}."
@@ -220,10 +221,7 @@ class Control:
             return ""
         if live.project is not study:
             return "The judge that is at work goes on with the transcripts that it has chosen."
-        # An episode that two cells share is played by the first, and the other still wants it.
-        wanted = {cell.setup for cell in live.cells if cell.id not in study.dropped}
-        cancelled = {cell.id for cell in live.cells if cell.setup not in wanted}
-        live.driver.change(live.workload, events.CellsDropped(cancelled))
+        live.driver.change(live.workload, events.CellsDropped(set(ids)))
         return ""
 
 
@@ -260,10 +258,3 @@ def _own_quotas(given: Mapping[str, Any], all_settings: Sequence[StoredSettings]
         if key in own and key not in given.get("models", {}).get(name, {}).get("api", {})
     )
     return list(dict.fromkeys(found))
-
-
-def _news(request: ControlRequest) -> str:
-    """What the driver's own terminal is told."""
-    if request.command == "stop":
-        return "Stopping once the calls in flight are recorded."
-    return f"Set {' '.join(request.words)}." if request.command == "set" else f"Cells dropped: {len(request.words):,}."

@@ -19,7 +19,7 @@ from episweep.runtime.checks import check_access, check_budget, check_models
 from episweep.runtime.history import History, spend_of, totals_apart
 from episweep.runtime.remaining import FAILED, UNFINISHED, CellWork, divide
 from episweep.runtime.routes import Routes
-from episweep.storage import spend
+from episweep.storage import batch_receipts, spend
 from episweep.storage.plan import Cell, Plan, StoredPrice, read_plan
 from episweep.sweep.blobs import fingerprint
 from episweep.sweep.cells import spec_of
@@ -37,7 +37,8 @@ def prepare(
     operation = project.operation
     works = divide(project.plan, cells, history, _REPLAYABLE if offline else UNFINISHED)
     busy = [work for work in works if work.todo]
-    cell_routes = routes.of(project, [work.cell for work in busy])
+    collecting = [] if offline else _dropped_with_batches(project, busy)
+    cell_routes = routes.of(project, [*(work.cell for work in busy), *collecting])
     used = {route.key: route for each in cell_routes.values() for route in each.values()}
     if not offline:
         check_models(project, playing := [work.cell for work in busy], cell_routes)
@@ -49,6 +50,9 @@ def prepare(
     if not offline:
         _arrange_inheritance(project, members, history)
     _recall_failed_checks(project, [progress for progress, _ in members], history)
+    for cell in collecting:
+        idle = CellProgress(cell, cell_routes[cell.id], {}, 0, is_stopped=True, is_dropped=True)
+        members.append((idle, CellWork(cell)))
     workload = Workload(
         _lanes_of(members),
         concurrency_of(project, used.values()),
@@ -63,6 +67,17 @@ def prepare(
     )
     endpoints = {key: route.endpoint for key, route in used.items() if route.endpoint and not offline}
     return workload, worker_spec(project, [work.cell for work in busy], endpoints)
+
+
+def _dropped_with_batches(project: Project, busy: Sequence[CellWork]) -> list[Cell]:
+    """A dropped cell for each model that has an open batch and no other work, so that the batch still gets its rows."""
+    dropped = [cell for cell in project.plan.cells.values() if cell.dropped]
+    if not (dropped and project.folder):
+        return []
+    models = {receipt.model for receipt in batch_receipts.read_all(project.folder)}
+    models -= {model for work in busy for model in work.cell.sampling}
+    cells = {model: cell for cell in dropped for model in models.intersection(cell.sampling)}
+    return list({cell.id: cell for cell in cells.values()}.values())
 
 
 def worker_spec(project: Project, cells: Sequence[Cell], endpoints: dict[str, Endpoint]) -> WorkerSpec:

@@ -61,7 +61,7 @@ class Routes:
                     old, api = self.by_key.get(key), project.api(name)
                     current[key] = old if old and old.api == api else route_of(name, model.id, api)
                 routes[name] = current[key]
-                if current[key].is_scripted:
+                if current[key].is_scripted and not cell.dropped:
                     scripted.baseline(project.tasks[cell.task], model.id)
         self.by_key |= current
         self._pool()

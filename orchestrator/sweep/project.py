@@ -37,6 +37,7 @@ class Project:
         self.tasks, self.sources = self.code.tasks, self.code.sources
         # Cells that stay dropped even if this command names them.
         self.dropped: set[str] = set()
+        self.brought_back: set[str] = set()
         self._cases: dict[str, Cases] = {}
 
     @property
@@ -52,8 +53,12 @@ class Project:
         for id in self.dropped & self.plan.cells.keys():
             self.plan.cells[id].dropped = True
 
+    def keep_dropped(self) -> None:
+        """This command only goes on with what was asked before, so it brings no cell back."""
+        self.drop([cell.id for cell in self.plan.cells.values() if cell.dropped])
+
     def load_stored_tasks(self) -> None:
-        self.code.load_stored(cell.task for cell in self.plan.cells.values())
+        self.code.load_stored(cell.task for cell in self.plan.cells.values() if cell.id not in self.dropped)
 
     def refuse_if_forks(self) -> None:
         if self.plan.has_forks:
@@ -90,6 +95,9 @@ class Project:
                     self.warnings.add(warning)
             picks = {case: seeds.union(old.picks.get(case, ()), each) for case, each in cell.picks.items()}
             self.plan.cells[cell.id] = merged = msgspec.structs.replace(cell, picks=old.picks | picks, stopped=None)
+            merged.dropped = cell.id in self.dropped
+            if old.dropped and not merged.dropped:
+                self.brought_back.add(cell.id)
             if cell.seeds:
                 merged.seeds, merged.spare = seeds.union(old.seeds, old.spare, cell.seeds, cell.spare), ()
             else:
@@ -104,7 +112,7 @@ class Project:
         """The run's cells, `but` those with these ids. One made for another version of its task is made anew."""
         maker, current = CellMaker(self.plan, self.blobs, None), []
         renewed: dict[str, int] = {}
-        for cell in [cell for cell in self.plan.cells.values() if cell.id not in but]:
+        for cell in [cell for cell in self.plan.cells.values() if cell.id not in but and not cell.dropped]:
             if cell.spec["version"] != (task := self.tasks[cell.task]).version:
                 if cell.stopped == SUPERSEDED:
                     continue

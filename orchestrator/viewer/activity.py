@@ -7,15 +7,18 @@ from typing import Any
 
 from episweep.authoring.report import Chart, Results
 from episweep.reports.costs import Totals
+from episweep.storage.dropped import has_dropped
 from episweep.storage.judgments import has_judges
 
 _STEPS = 60
 _SENT = "SELECT model, started_at, cost_usd FROM calls WHERE status != 'reused'"
+_OF_DROPPED = "SELECT model, started_at, cost_usd FROM dropped.calls WHERE status != 'reused'"
 _OF_JUDGES = "SELECT model || ' (judge)', started_at, cost_usd FROM judge.calls"
 
 
 def activity(results: Results, totals: Totals) -> Iterator[Chart]:
     sent = _SENT + (f" UNION ALL {_OF_JUDGES}" if has_judges(results.db) else "")
+    sent += f" UNION ALL {_OF_DROPPED}" if has_dropped(results.db) else ""
     (span,) = results.rows(f"SELECT min(started_at) AS first, max(started_at) AS last FROM ({sent})")
     if span["first"] is None:
         return

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+import episweep
+from episweep.session import is_resuming, resume_command
 from episweep.storage import batch_receipts
 from episweep.storage.folder import JUDGE_RUN, has_writer
 from episweep.storage.mailbox import ControlRequest, Mailbox
@@ -132,7 +134,7 @@ def test_a_frozen_driver_is_reported_and_never_sees_the_request(lab):
         assert "nothing has changed" in lab.command("stop", lab.out, "--wait=0.2", code=3).errors()
         driver.send_signal(signal.SIGCONT)
         lab.command("set", lab.out, "concurrency=2")
-        assert "Stopping" not in driver.errors()
+        assert "episweep stop" not in driver.errors()
 
         driver.send_signal(signal.SIGSTOP)
         waiting = lab.start("set", lab.out, "concurrency=3")
@@ -185,3 +187,111 @@ def test_a_stop_leaves_a_batch_open_whose_money_stays_reserved(lab):
         lab.command("stop", lab.out)
         assert driver.wait(30) == 3 and batch_receipts.read_all(lab.out)
         lab.command("set", lab.out, "budget.usd=1e-6", code=2)
+
+
+def test_a_cell_that_is_dropped_from_a_live_run_stays_out_until_it_is_run_again(lab):
+    with Server() as server:
+        settings = "model=m,slow", "seed=range(6)", "task.turns=1", "models.slow.api.rpm=20"
+        driver = start(lab, server, *settings)
+        until(lambda: lab.one("SELECT count(*) FROM episodes WHERE model = 'slow'"))
+        assert "model=slow" in lab.command("drop", lab.out, "model=slow").output()
+        assert driver.wait(30) == 0 and "6 planned, 6 scored, 0 failed, 0 pending" in driver.output()
+        sent = len(server.requests())
+        assert (lab.resume().planned, len(server.requests())) == (6, sent)
+        assert_all_recorded(lab, server)
+
+        report = json.loads(lab.command("report", lab.out, "--format=json").output())
+        assert "Dropped and left out: 1 cell (model=slow)" in str(report)
+        assert {row["cell"] for row in report["tables"]["metrics"]["rows"]} == {"model=m"}
+        assert (report["scored"], report["calls"]) == (6, sent)
+        status = json.loads(lab.command("status", lab.out, "--json").output())
+        assert (status["dropped_cells"], status["scored"], status["calls"]) == (1, 6, sent)
+        lab.command("show", lab.out, lab.one("SELECT min(episode_id) FROM episodes WHERE model = 'slow'"))
+        assert "stay out of this plan" in str(json.loads(lab.command("plan", *sweep(lab, server), "--json").output()))
+
+        assert lab.run(*sweep(lab, server, *settings, "models.slow.api.rpm=1e5")).scored == 12
+    assert len(server.requests()) == 12 and "Dropped" not in lab.command("report", lab.out).output()
+
+
+def test_an_abandoned_sweep_is_dropped_without_a_driver_or_its_code(lab):
+    other = lab.task("@task\nasync def other(params, episode: Episode):\n    raise ValueError\n")
+    lab.run(lab.talk, "model=scripted/echo", "task.turns=1,2,3", "seed=range(3)")
+    lab.run(other, "model=scripted/echo")
+    (lab.folder / "own.py").unlink()
+    assert "Unknown value" in lab.command("drop", lab.out, "task.turns=1,9", code=2).errors()
+    assert "would drop 2 cells" in lab.command("drop", lab.out, "task.turns=1,2", "--dry-run").errors()
+    lab.command("drop", lab.out, "task=other")
+    lab.command("drop", lab.out, "task.turns=3.0")
+    assert (lab.resume().planned, lab.resume().exit_code) == (6, 0)
+    assert "Dropped and left out: 2 cells" in lab.command("compare", lab.out, "task.turns=1,2").output()
+    assert lab.one(f"SELECT count(*) FROM '{lab.out}/cells/cells.parquet' WHERE stopped = 'It was dropped.'") == 2
+    lab.command("drop", lab.out, "task=talk")
+    assert lab.resume().planned == 0 and "4 cells" in lab.command("report", lab.out).output()
+
+
+def test_a_drop_ends_a_cells_rounds_towards_a_precision(lab):
+    with Server() as server:
+        precision = "precision.metric=words", "precision.half_width=5", "seed=range(60)", "task.turns=1"
+        driver = start(lab, server, "model=m,slow", "models.slow.api.rpm=20", *precision)
+        lab.command("drop", lab.out, "model=slow")
+        assert driver.wait(60) == 0 and "0 pending" in driver.output()
+    assert "finished" in lab.command("status", lab.out).output().splitlines()[0].split()
+
+
+def test_the_open_batch_of_a_dropped_cell_is_still_booked(lab):
+    with Server(batch_seconds=1.5) as server:
+        driver = lab.start("run", *sweep(lab, server, "model=openai/m", "api.batch=true", "seed=range(3)"))
+        until(lambda: any(receipt.batch_id for receipt in batch_receipts.read_all(lab.out)))
+        driver.kill()
+        driver.wait()
+        lab.command("drop", lab.out, "model=openai/m")
+        assert lab.resume().exit_code == 0
+    assert len(server.requests()) == 3 and not batch_receipts.read_all(lab.out)
+    assert_all_recorded(lab, server)
+
+
+def test_episodes_that_a_dropped_cell_shares_with_another_are_still_played_and_reported(lab):
+    for name, count in ("all", 40), ("few", 3):
+        (lab.folder / f"{name}.jsonl").write_text("".join(f'{{"id": "{at}"}}\n' for at in range(40)[-count:]))
+    with Server() as server:
+        driver = start(lab, server, "task.cases=all.jsonl,few.jsonl", "task.turns=1", "api.rpm=120")
+        until(lambda: lab.one("SELECT count(*) FROM episodes"))
+        lab.command("drop", lab.out, f"cell={lab.one('SELECT arg_max(cell_id, planned) FROM cells')[:6]}")
+        assert driver.wait(30) == 0 and "3 planned, 3 scored" in driver.output()
+    assert 3 < len(server.requests()) < 20
+    report = json.loads(lab.command("report", lab.out, "--format=json").output())
+    assert (report["scored"], report["calls"]) == (3, len(server.requests()))
+
+
+def test_forks_are_dropped_by_arm_but_never_the_control_alone(lab):
+    lab.run(lab.talk, "model=scripted/echo")
+    lab.command("fork", lab.out, "--at=1", "--reply=No.", "--samples=2", "out=forks")
+    assert "without their control" in lab.command("drop", "forks", "arm=control", code=2).errors()
+    for count, arm in enumerate(["changed", "control"], 1):
+        lab.command("drop", "forks", f"arm={arm}")
+        assert f"left out: {count} cell" in lab.command("report", "forks").output()
+
+
+def test_resuming_a_studys_command_undoes_neither_a_change_nor_a_drop(lab):
+    words = [lab.talk, "model=scripted/echo", "task.turns=1,2", "budget.usd=3", f"out={lab.out}"]
+    with episweep.Session(*words, resume_with=["study", *words]) as session:
+        session.sweep()
+    lab.command("set", lab.out, "budget.usd=9")
+    lab.command("drop", lab.out, "task.turns=2")
+    command, token = resume_command(lab.out)[0], is_resuming.set(True)
+    try:
+        with episweep.Session(*command[1:], resume_with=command) as session:
+            assert session.sweep().planned == 1
+            with pytest.raises(episweep.Stopped, match="was dropped"):
+                session.play([episweep.Trial(5, {"turns": 2})])
+    finally:
+        is_resuming.reset(token)
+    assert stored(lab.out)["budget"] == {"usd": 9}
+
+
+def test_a_stop_ends_the_rounds_towards_a_precision(lab):
+    with Server() as server:
+        precision = "precision.metric=words", "precision.half_width=5", "seed=range(60)", "task.turns=1"
+        driver = start(lab, server, "api.rpm=120", *precision)
+        lab.command("stop", lab.out)
+        assert driver.wait(30) == 3 and len(server.requests()) < 60

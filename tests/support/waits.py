@@ -8,5 +8,6 @@ SHORT_WAITS = {
     "episweep.core.pace._FIRST_RATE": 1000.0,
     "episweep.core.batches._QUIET": 0.03,
     "episweep.core.forbidden._QUIET": 0.05,
+    "episweep.runtime.control._POLL_EVERY": 0.05,
     "episweep.runtime.provider_batches._SLOWEST_POLL": 0.02,
 }
