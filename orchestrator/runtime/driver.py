@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NoReturn, TypeVar
 
 from episweep import terminal
@@ -21,6 +21,7 @@ from episweep.runtime.local import LocalPool, WorkerPool
 from episweep.runtime.loop import Coordinator
 from episweep.runtime.loop_thread import LoopThread
 from episweep.runtime.routes import Routes
+from episweep.runtime.signal_arrivals import SignalArrivals
 from episweep.runtime.streams import outliving_readers
 from episweep.storage.store import Store
 from episweep.sweep.project import Project
@@ -43,6 +44,7 @@ class Driver:
     def __init__(self, store: Store, routes: Routes, engine: Engine, warnings: Warnings, farewell: str) -> None:
         self.coordinator, self.routes, self.engine = Coordinator(store, warnings), routes, engine
         self.signal: int | None = None
+        self._arrivals = SignalArrivals()
         self._grace, self._overdue_at = 0.0, math.inf
         self._farewell, self._pid = farewell, os.getpid()
         self._pool: WorkerPool | None = None
@@ -109,7 +111,7 @@ class Driver:
 
     def _open_pool(self) -> WorkerPool:
         if self.engine.name != "ray":
-            return LocalPool(self.coordinator)
+            return LocalPool(self.coordinator, self._is_signalled)
         from episweep.runtime.ray.pool import RayPool
 
         return RayPool(self.coordinator, self.engine)
@@ -133,10 +135,14 @@ class Driver:
             caught.append(signal.SIGHUP)
         before = {each: signal.signal(each, self._on_signal) for each in caught if is_main}
         try:
-            yield
+            with self._arrivals.watching() if is_main else nullcontext():
+                yield
         finally:
             for each, handler in before.items():
                 signal.signal(each, handler)
+
+    def _is_signalled(self) -> bool:
+        return bool(self.signal) or self._arrivals.has_stop()
 
     def _on_signal(self, number: int, _: Any) -> None:
         if os.getpid() != self._pid:

@@ -1,16 +1,20 @@
 """Hosts one worker on the coordinator's own event loop."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Protocol
 
 from episweep.core import events
 from episweep.core.effects import Notice
 from episweep.core.state import WorkerState
 from episweep.runtime.loop import Coordinator
+from episweep.storage.records import Asked
 from episweep.sweep.project import Project
 from episweep.worker.crashes import CrashLog
-from episweep.worker.protocol import WorkerSpec
+from episweep.worker.protocol import Done, WorkerSpec
 from episweep.worker.worker import Worker
+
+_OF_CALLS = frozenset({Asked, Done})
 
 
 class WorkerPool(Protocol):
@@ -29,9 +33,10 @@ class WorkerPool(Protocol):
 
 
 class LocalPool:
-    """The pool of `engine=local`."""
+    """The pool of `engine=local`. `is_signalled` says whether the process has got a signal to stop."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
+    def __init__(self, coordinator: Coordinator, is_signalled: Callable[[], bool]) -> None:
+        self._is_signalled, self._is_stopping = is_signalled, False
         self._coordinator, loop = coordinator, asyncio.get_running_loop()
         self._worker = Worker(lambda: loop.call_soon(self._exchange), coordinator.warnings.add)
         self._state = WorkerState(self._worker.name, self._worker.capacity)
@@ -39,9 +44,16 @@ class LocalPool:
         coordinator.workers[self._state] = self._worker.obey
 
     def _exchange(self) -> None:
-        self._coordinator.post(events.Reported(self._state, self._worker.collect()))
+        reports = self._worker.collect()
+        # The same signal may have killed a process that a task was waiting for. What the task makes of that must not
+        # be recorded, so its episode is left to a resume.
+        self._is_stopping |= not _OF_CALLS.issuperset(map(type, reports)) and self._is_signalled()
+        if self._is_stopping:
+            reports = [report for report in reports if type(report) is Done]
+        self._coordinator.post(events.Reported(self._state, reports))
 
     async def load(self, spec: WorkerSpec, project: Project) -> None:
+        self._is_stopping = False
         resources, watchdog = self._worker.resources, self._worker.watchdog
         resources.tasks |= project.tasks
         resources.load(WorkerSpec({}, spec.files, spec.inputs, {}), project.blobs.read)

@@ -281,3 +281,25 @@ def test_the_time_left_is_that_of_the_slowest_model(lab):
         lab.start("run", lab.talk, "task.turns=1", *models, "seed=range(300)", f"out={lab.out}", *server.overrides())
         server.wait_for("billed", 305)
         until(lambda: 30 < (status(lab.out)["seconds_left"] or 0) < 120, seconds=30)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("work", ["await episode.step('build', build)", "await asyncio.to_thread(build)"])
+def test_a_process_that_the_same_signal_kills_gives_no_score(lab, number, work):
+    own = lab.task(f"""
+        import subprocess
+
+        def build():
+            script = "test -e again || {{ echo >> began; sleep 60; }}"
+            return subprocess.run(["sh", "-c", script], cwd="{lab.folder}").returncode
+
+        @task
+        async def building(params, episode):
+            return {{"code": {work}}}
+    """)
+    process = lab.start("run", own, "model=scripted/echo", "seed=range(4)", f"out={lab.out}")
+    until(lambda: (lab.folder / "began").exists() and len((lab.folder / "began").read_text()) == 4)
+    os.killpg(process.pid, number)
+    assert process.wait(timeout=60) == 128 + number
+    (lab.folder / "again").touch()
+    assert lab.resume().scored == 4 and lab.sql("SELECT DISTINCT metrics.code FROM episodes") == [(0,)]
