@@ -17,6 +17,7 @@ from episweep.planning.evidence import BASES, OWN, EvidenceFinder
 from episweep.planning.ranges import Range, exactly
 from episweep.planning.reuse import Saving
 from episweep.results.status import status
+from episweep.results.tables import locate
 from episweep.runner import folder_of, stored_plan
 from episweep.runtime import twins
 from episweep.runtime.checks import check_budget, check_models
@@ -33,6 +34,7 @@ from episweep.sweep import layers
 from episweep.sweep.expand import Expansion
 from episweep.sweep.layers import Setting
 from episweep.sweep.project import Project
+from episweep.terminal import with_urls
 from episweep.upgrades import Upgrade
 
 _COUNTS = ("planned", "scored", "failed", "pending", "to_play")
@@ -61,7 +63,7 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     for pilot in pilots:
         if not is_run(pilot):
             raise ConfigError(f"--pilot {pilot} is not a run. Give the folder that was `out` in `run`.")
-    reused = [Path(run)] if isinstance(run := project.operation.reuse, str) else []
+    reused = [locate(run)] if isinstance(run := project.operation.reuse, str) else []
     runs = {run: stored_plan(run) for run in [folder, *pilots, *reused] if is_run(run)}
     with closing(History(folder if is_run(folder) else None)) as history:
         shares, todo = _divide(project, cells, folder, history)
@@ -89,7 +91,7 @@ def preview(settings: Sequence[Setting], pilots: Sequence[Path] = ()) -> dict[st
     own = spend_of([row for row in totals if row["setup"] in setups])
     cost = None if found.unpriced else found.totals["usd"]
     return {
-        "out": str(folder) if project.operation.out else None,
+        "out": with_urls(str(folder)) if project.operation.out else None,
         **{name: sum(row[name] for row in rows) for name in _COUNTS},
         "episodes": _whole(found.episodes),
         "calls": _whole(found.totals["calls"]),

@@ -18,6 +18,7 @@ from episweep import provenance
 from episweep.core.effects import Notice
 from episweep.core.state import CaseLoader, Workload
 from episweep.errors import ConfigError, Stopped
+from episweep.results.tables import locate
 from episweep.runtime.control import STOP_REASON, Control
 from episweep.runtime.driver import Driver
 from episweep.runtime.history import History
@@ -25,7 +26,7 @@ from episweep.runtime.loop import disk_message
 from episweep.runtime.prepare import open_ledger, prepare
 from episweep.runtime.remaining import FAILED, divide
 from episweep.runtime.routes import Routes
-from episweep.storage.files import StoreError
+from episweep.storage.files import BucketError, StoreError
 from episweep.storage.folder import is_run
 from episweep.storage.manifest import read_manifest
 from episweep.storage.plan import Cell, Plan, read_plan
@@ -34,7 +35,7 @@ from episweep.storage.store import Store, check_usable
 from episweep.sweep import typed
 from episweep.sweep.project import Project
 from episweep.sweep.schema import Operation
-from episweep.terminal import say
+from episweep.terminal import say, with_urls
 from episweep.unfinished import ProgramMark
 
 
@@ -57,7 +58,7 @@ class Summary:
 def folder_of(given: Mapping[str, Any]) -> Path:
     """The run's folder under these operational settings."""
     if out := typed.build(Operation, {"out": given.get("out")}, "").out:
-        return Path(out).expanduser()
+        return locate(out)
     return Path("runs", time.strftime("%Y-%m-%d_%H%M%S_") + os.urandom(2).hex())
 
 
@@ -107,6 +108,8 @@ class Runner:
             raise ConfigError(f"This session is closed. Open another with out={self.folder}.")
         try:
             self._store = self._store or Store(self.folder.absolute())
+        except BucketError as error:
+            raise ConfigError(f"{error}") from error
         except (StoreError, PermissionError, NotADirectoryError, FileNotFoundError) as error:
             raise ConfigError(f"Cannot open the run: {error}") from error
         except OSError as error:
@@ -221,7 +224,7 @@ class Runner:
     def operation(self) -> dict[str, Any]:
         """The operational settings, as a launch stores them."""
         operation: dict[str, Any] = typed.dump(self.project.operation, "")
-        return operation | {"out": str(self.folder)}
+        return operation | {"out": with_urls(str(self.folder))}
 
     def watching_state(self) -> AbstractContextManager[None]:
         """What a task changes in its own module while it is played is stored as its state, and is no edit."""
@@ -241,8 +244,15 @@ class Runner:
             if self.mark:
                 with suppress(OSError):  # The record meets the same disk, and reports it.
                     self.mark.set()
-            if not store.append(records) and isinstance(store.failure, OSError):
-                raise Stopped(disk_message(store, store.failure))
+            try:
+                # A study's own files come first, since its rows may speak of them.
+                store.commit_files()
+                if not store.append(records) and isinstance(store.failure, OSError):
+                    raise store.failure
+                if store.lease:
+                    store.sync().result()
+            except OSError as error:
+                raise Stopped(disk_message(store, error)) from error
 
     def close(self) -> None:
         driver, store, self._driver, self._store = self._driver, self._store, None, None

@@ -17,7 +17,7 @@ from episweep import edits, rescoring, servers, unfinished
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError, Stopped, unknown
 from episweep.reports.values import plural
-from episweep.results.tables import connect
+from episweep.results.tables import connect, locate
 from episweep.runner import Runner, Summary, folder_of, stored_plan
 from episweep.runtime.history import History
 from episweep.runtime.prepare import prepare
@@ -225,19 +225,23 @@ def run(*settings: Setting, **keywords: Any) -> Summary:
         return session.sweep()
 
 
-def resume(folder: Folder, *settings: Setting, **keywords: Any) -> Summary:
-    """Finish every sweep that was run into the folder, and then its judges."""
-    if judge_record(run := Path(folder).expanduser()):
+def resume(folder: Folder, *settings: Setting, trust_code: bool = False, **keywords: Any) -> Summary:
+    """Finish every sweep that was run into the folder, and then its judges.
+
+    With `trust_code`, each task is the copy of its code that the run holds.
+    """
+    study = partial(_resume_study, run := locate(folder), settings, keywords, trust_code)
+    if judge_record(run):
         from episweep.judging.commands import resume_with_judges
 
-        return resume_with_judges(run, [*settings, keywords], partial(_resume_study, run, settings, keywords))
-    return _resume_study(run, settings, keywords, ())
+        return resume_with_judges(run, [*settings, keywords], study)
+    return study(())
 
 
 def _resume_study(
-    folder: Path, settings: Sequence[Setting], keywords: Mapping[str, Any], judges: Collection[str]
+    folder: Path, settings: Sequence[Setting], keywords: Mapping[str, Any], trust_code: bool, judges: Collection[str]
 ) -> Summary:
-    with _reopened(folder, settings, keywords, keeps_dropped=True) as runner:
+    with _reopened(folder, settings, keywords, trust_code, keeps_dropped=True) as runner:
         words = [setting for setting in settings if isinstance(setting, str)]
         runner.project.refuse_other_versions()
         edits.check(runner.project, runner.folder, edits.typed_command("resume", [str(folder), *settings, keywords]))
@@ -283,7 +287,7 @@ def preview_rescore(folder: Folder, episode: str, *settings: Setting) -> tuple[l
 
 def resume_command(folder: Folder) -> tuple[list[str], chdir[str]] | None:
     """The study's command that resumes this run instead of `resume`, and where to run it."""
-    if not is_run(folder := Path(folder).expanduser()):
+    if not is_run(folder := locate(folder)):
         return None
     stored = settings_of(plan := stored_plan(folder))
     here = stored.directory if stored.directory and Path(stored.directory).is_dir() else "."
@@ -319,14 +323,14 @@ def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summ
 
 
 def _reopened(
-    folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any], keeps_dropped: bool = False
+    folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any], trust_code: bool = False, keeps_dropped: bool = False
 ) -> Runner:
     chosen = _same_sweep(folder := _existing(folder), settings, keywords)
     runner = Runner(folder, chosen.operational())
     try:
         if keeps_dropped:
             runner.project.keep_dropped()
-        _load_tasks(runner.project, chosen)
+        _load_tasks(runner.project, chosen, trust_code)
     except BaseException:
         runner.close()
         raise
@@ -334,7 +338,7 @@ def _reopened(
 
 
 def _existing(folder: Folder) -> Path:
-    if not is_run(folder := Path(folder).expanduser()) or not stored_plan(folder).settings:
+    if not is_run(folder := locate(folder)) or not stored_plan(folder).settings:
         raise ConfigError(f"{folder} holds no run: none was started there, or it ended before any call. Use `run`.")
     return folder
 
@@ -348,7 +352,7 @@ def _same_sweep(folder: Folder, settings: Sequence[Setting], keywords: Mapping[s
     return chosen
 
 
-def _load_tasks(project: Project, chosen: Layers) -> None:
+def _load_tasks(project: Project, chosen: Layers, trust_code: bool = False) -> None:
     for reference in (each for grid in chosen.grids for each in grid.get(("task", "name"), ())):
         project.code.relocate(reference, chosen.home)
-    project.load_stored_tasks()
+    project.load_stored_tasks(trust_code)

@@ -22,6 +22,10 @@ class StoreError(Exception):
     """The folder cannot be used as a run. The message says why."""
 
 
+class BucketError(OSError):
+    """The bucket of a run does not answer, or another driver has taken the run. The message is for the user."""
+
+
 class DamageError(StoreError):
     """A file of a run is damaged, missing or out of date. `problem` is a sentence's predicate, such as "is missing"."""
 

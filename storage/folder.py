@@ -11,6 +11,8 @@ NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.E
 SET_ASIDE = "set-aside"
 # The judges of a run keep their record in a run of their own, inside it. No table can have this name.
 JUDGE_RUN = "judge-run"
+# In the mirror of a run in a bucket, this file says that a driver elsewhere has the folder open.
+REMOTE_WRITER = "writer.remote"
 # Views and folders of Episweep's own, which a task's table cannot be named after.
 RESERVED = frozenset(
     {
@@ -55,6 +57,8 @@ def runs_in(folder: Path) -> list[Path]:
 
 
 def has_writer(folder: Path) -> bool:
+    if (folder / REMOTE_WRITER).exists():
+        return True
     try:
         with (folder / "writer.lock").open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

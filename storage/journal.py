@@ -27,7 +27,7 @@ class Journal:
         self.size = 0
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
-    def append(self, records: Sequence[Record]) -> None:
+    def append(self, records: Sequence[Record]) -> bytes:
         """Hand one frame to the kernel, where it survives the process. After an error, append it again or nothing."""
         payload = encode(records)
         frame = _HEADER.pack(len(payload), crc32(len(payload).to_bytes(4, "little")), crc32(payload)) + payload
@@ -35,6 +35,7 @@ class Journal:
         while written < len(frame):
             written += os.pwrite(self._fd, frame[written:], self.size + written)
         self.size += written
+        return frame
 
     def sync(self) -> None:
         os.fsync(self._fd)

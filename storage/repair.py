@@ -14,7 +14,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from episweep.storage import batch_receipts, files, ids, lock, parquet, pieces, salvage, unlisted, views, warning_log
+from episweep.storage import (
+    batch_receipts,
+    files,
+    ids,
+    lock,
+    parquet,
+    pieces,
+    places,
+    salvage,
+    unlisted,
+    views,
+    warning_log,
+)
 from episweep.storage.files import DamageError
 from episweep.storage.journal import sound_frames
 from episweep.storage.journal_repair import UNKNOWN, EpisodeRepair, Found, SoundCall, read_episodes
@@ -52,6 +64,11 @@ class Outcome:
 
 
 def repair(folder: Path) -> Outcome:
+    with places.writing(folder):
+        return _repair(folder)
+
+
+def _repair(folder: Path) -> Outcome:
     held = lock.acquire(folder)
     try:
         outcome = Outcome(check_files(folder, is_live=False), unlisted.new_place(folder))

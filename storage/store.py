@@ -3,9 +3,10 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
-from episweep.storage import checksums, files, lock
+from episweep.storage import checksums, files, lock, places
 from episweep.storage.compaction_process import CompactionProcess
 from episweep.storage.files import StoreError
 from episweep.storage.folder import RESERVED, is_run, judge_record
@@ -23,6 +24,8 @@ class Store:
     """Writes a run's plan and records, under its lock. Opening finishes whatever a crash left undone.
 
     `failure` is the first error of the disk. The run should then stop; `append` works for as long as it can.
+
+    A run in a bucket has a `lease`. Its records and files count only once the bucket has them.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -33,7 +36,14 @@ class Store:
         self._process: CompactionProcess | None = None
         self._synced = 0
         check_usable(folder)
-        self._lock = lock.acquire(folder)
+        self._held = ExitStack()
+        self._uploader = self._held.enter_context(places.writing(folder))
+        self.lease = self._uploader.lease if self._uploader else None
+        try:
+            self._lock = lock.acquire(folder)
+        except BaseException:
+            self._held.close()
+            raise
         self._syncer, self._compactor = ThreadPoolExecutor(1, "journal"), ThreadPoolExecutor(1, "compaction")
         self._syncing: Future[None] = self._syncer.submit(lambda: None)
         self._compacting = self._syncing
@@ -81,12 +91,20 @@ class Store:
             write_plan(self.folder, plan)
         finally:
             self.plan.revision = plan.revision
+        self.commit_files()
+
+    def commit_files(self) -> None:
+        """Return once the files that were written into the folder would outlast this machine, if the run can."""
+        if self._uploader:
+            self._uploader.commit()
 
     def append(self, records: Sequence[Record]) -> bool:
         """Whether the records are in the journal. After one refusal, all later ones are refused."""
         for _ in range(0 if self._broken else 2):
             try:
-                (self._journal or self._start_journal()).append(records)
+                frame = (self._journal or self._start_journal()).append(records)
+                if self.lease:
+                    self.lease.append(self._journal_name, frame)
                 return True
             except OSError as error:
                 self.failure = self.failure or error
@@ -100,7 +118,9 @@ class Store:
                 self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
             except OSError:
                 self._reserve.unlink(missing_ok=True)
-        self._journal, self._synced = Journal(self.folder / "journal" / f"{self._next:08}.log"), 0
+        path = self.folder / "journal" / f"{self._next:08}.log"
+        self._journal_name = self._uploader.follow(path) if self._uploader else ""
+        self._journal, self._synced = Journal(path), 0
         self._next += 1
         self._fresh = False
         self._syncer.submit(files.sync, self.folder / "journal")
@@ -113,7 +133,7 @@ class Store:
                 self.failure = self.failure or job.exception()
                 self._reserve.unlink(missing_ok=True)
         # The open journal would go on taking records that nobody can read.
-        self.failure = self.failure or self._moved()
+        self.failure = self.failure or self._moved() or (self.lease.failure if self.lease else None)
         if not (journal := self._journal) or self.failure:
             return
         if journal.size >= self._limit and self._compacting.done():
@@ -129,6 +149,8 @@ class Store:
 
     def sync(self) -> "Future[None]":
         """Done once all that was appended would survive a power cut."""
+        if self.lease:
+            return self.lease.submit()
         return self._syncer.submit(self._journal.sync if self._journal else lambda: None)
 
     def _close_journal(self) -> None:
@@ -144,6 +166,7 @@ class Store:
             from episweep.storage.compact import compact_if_needed
 
             compact_if_needed(self.folder, before, self.plan.cells, everything)
+        self.commit_files()
         # Wait for as much again as is carried, or many long episodes would be copied over and over.
         carried = read_manifest(self.folder).carried
         self._limit = max(COMPACT_BYTES, 2 * (self.folder / carried).stat().st_size if carried else 0)
@@ -174,6 +197,7 @@ class Store:
         if self._process:
             self._process.close()
         lock.release(self._lock)
+        self._held.close()
 
 
 def check_usable(folder: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from episweep.storage import batch_receipts, checksums, files, judgments, parquet, unlisted, views
+from episweep.storage import batch_receipts, checksums, files, judgments, parquet, places, unlisted, views
 from episweep.storage.files import DamageError, StoreError
 from episweep.storage.folder import has_writer
 from episweep.storage.journal import JournalReader
@@ -52,6 +52,8 @@ class _Progress(Struct):
 
 def verify(folder: Path) -> Findings:
     """It is safe beside a writer: if that has replaced the manifest meanwhile, the check starts again."""
+    if mirror := places.mirror_of(folder):
+        mirror.fetch()
     while True:
         was_live = has_writer(folder)
         findings = check_files(folder, was_live)

@@ -4,7 +4,7 @@ import os
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -21,6 +21,7 @@ from episweep.storage import (
     parquet,
     piece_reader,
     pieces,
+    places,
     plan_tables,
     unlisted,
 )
@@ -81,6 +82,10 @@ def connect(folder: Path, scope: Scope = "record", with_dropped: bool = True) ->
     weakref.finalize(db, held.close)
     parts: dict[tuple[str, str], list[str]] = defaultdict(list)
     reader, options = piece_reader.PieceReader(), _VIEW_OPTIONS
+    if places.mirror_of(folder):
+        from episweep.storage.bucket import ranges
+
+        ranges.register(db)
     for run in runs_in(folder):
         name = "" if run == folder else f", {_literal(str(run.relative_to(folder)))} AS run"
         with files.naming_run(run):
@@ -147,7 +152,8 @@ class _Snapshot:
         if self._manifest.carried:
             opened[self._manifest.carried] = self._readers[0].file
         facts = self._manifest.facts
-        checksums.check_all({file: facts[name] for name, file in opened.items() if name in facts})
+        # A checksum would take the whole file from its bucket, which guards it by its own.
+        checksums.check_all({f: facts[name] for name, f in opened.items() if name in facts and not _is_remote(f)})
         unchecked = [file for name, file in opened.items() if name not in facts and name.endswith(".parquet")]
         self.has_checksums = not unchecked
         is_small = sum(map(parquet.decoded_size, unchecked)) <= _MOST_DECODED_BYTES
@@ -161,7 +167,7 @@ class _Snapshot:
         with ExitStack() as stack:
             try:
                 self._stored: dict[str, dict[str, BinaryIO]] = {
-                    table: {name: stack.enter_context((run / name).open("rb")) for name in names}
+                    table: {name: stack.enter_context(places.open_file(run / name)) for name in names}
                     for table, names in manifest.files.items()
                 }
                 self._readers = open_all(journals(run, manifest), stack)
@@ -201,14 +207,14 @@ class _Snapshot:
                         partial |= piece_reader.COLUMNS.keys()
                 elif part.num_rows or table not in self._stored:
                     file = self._written(part.schema, rows.row_groups(table, part))
-                    recent[table].append((_scan([file.fileno()]), part.schema))
+                    recent[table].append((_scan([file]), part.schema))
         for reader in self._readers:
             reader.close()
         queries = {table: self._as_file(part) for table, part in plan_tables.tables(self._plan, fields).items()}
         for table, empty in Rows().tables(cells, fields).items():
             sources = recent[table]
             if table in self._stored:
-                stored = _scan([file.fileno() for file in self._stored[table].values()])
+                stored = _scan(self._stored[table].values())
                 if gone := outdated(table, replaced, self._manifest):
                     stored += f" WHERE episode_id NOT IN ({self._as_file(pa.table({'id': list(gone)}))})"
                 sources = [(stored, before[table]), *sources]
@@ -233,7 +239,7 @@ class _Snapshot:
         return judgments.queries(study, self.queries(), self._plan, self._manifest, self._as_file)
 
     def _as_file(self, table: pa.Table) -> str:
-        return _scan([self._written(table.schema, [table]).fileno()])
+        return _scan([self._written(table.schema, [table])])
 
     def _written(self, schema: pa.Schema, parts: Iterable[pa.Table]) -> BinaryIO:
         """In memory where the system allows, so that a run can be queried on a full disk."""
@@ -243,8 +249,13 @@ class _Snapshot:
             return self._held.enter_context(os.fdopen(os.dup(file.fileno()), "rb"))
 
 
-def _scan(descriptors: Sequence[int]) -> str:
-    return f"SELECT * FROM read_parquet({[f'/dev/fd/{fd}' for fd in descriptors]})"
+def _is_remote(file: BinaryIO) -> bool:
+    return hasattr(file, "address")
+
+
+def _scan(sources: Iterable[BinaryIO]) -> str:
+    paths = [getattr(file, "address", None) or f"/dev/fd/{file.fileno()}" for file in sources]
+    return f"SELECT * FROM read_parquet({paths})"
 
 
 def _widened(source: str, old: pa.Schema, new: pa.Schema) -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import signal
 import sys
 from importlib import import_module
@@ -37,6 +38,7 @@ COMMANDS = {
     "experiments": ("episweep.cli.discover:experiments", "List the ready-made experiments, or print one."),
     "init": ("episweep.cli.discover:init", "Write a starter project with one task and one sweep file."),
 } | catalog.entries("COMMANDS")
+_FROM_A_BUCKET = re.compile(r"Cannot use (\w+://.+?): .*")
 
 
 class _Commands(click.Group):
@@ -65,6 +67,12 @@ class _Commands(click.Group):
         except Stopped as error:
             say(f"Stopped: {error}")
             sys.exit(error.exit_code)
+        except Exception as error:
+            # DuckDB passes on only the text of an error that it has met while it read from a bucket.
+            if not (found := _FROM_A_BUCKET.search(str(error))):
+                raise
+            say(f"Error: {found[0]}. Try again. If an object is missing for good: episweep verify {found[1]} --repair")
+            sys.exit(2)
         except (KeyboardInterrupt, SystemExit) as error:
             code = error.code if isinstance(error, SystemExit) else 130
             if not (terminal.is_command and isinstance(code, int) and code in (130, 143)):

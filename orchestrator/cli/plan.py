@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import click
@@ -12,6 +11,7 @@ from episweep import terminal
 from episweep.planning.evidence import OWN
 from episweep.preview import preview
 from episweep.reports.grid import grid, terminal_width
+from episweep.results.tables import locate
 from episweep.terminal import inert, money
 
 _MOST_ROWS = 200
@@ -32,7 +32,7 @@ def plan(settings: tuple[str, ...], pilots: tuple[str, ...], as_json: bool) -> N
     """
     # Importing the modules beside a task file would leave a __pycache__.
     sys.dont_write_bytecode |= terminal.is_command
-    found = preview(settings, [Path(pilot).expanduser() for pilot in pilots])
+    found = preview(settings, [locate(pilot) for pilot in pilots])
     if as_json:
         click.echo(json.dumps(found, indent=2))
         return

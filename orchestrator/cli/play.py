@@ -4,13 +4,14 @@ import os
 import shlex
 import sys
 from contextlib import chdir
-from pathlib import Path
 from typing import NoReturn
 
 import click
 
 from episweep import session
+from episweep.results.tables import locate
 from episweep.runner import Summary, stored_plan
+from episweep.storage import places
 from episweep.storage.folder import judge_record
 from episweep.terminal import inert, money, say
 from episweep.upgrades import CONSENT
@@ -36,20 +37,23 @@ def run(settings: tuple[str, ...]) -> None:
 @click.command()
 @click.argument("run")
 @_OVERRIDES
-def resume(run: str, overrides: tuple[str, ...]) -> None:
+@click.option("--trust-code", is_flag=True, help="Run the copy of the task's code that the run holds.")
+def resume(run: str, overrides: tuple[str, ...], trust_code: bool) -> None:
     """Finish every sweep in RUN, and retry its temporary failures. Overrides, such as budget.usd=50, persist."""
     if command := session.resume_command(run):
         (name, *arguments), directory = command
-        context, out = click.get_current_context().find_root(), Path(run).expanduser().absolute()
+        context, out = click.get_current_context().find_root(), places.name_of(run)
         assert isinstance(context.command, click.Group)
         if study := context.command.get_command(context, name):
-            arguments += [*overrides, "out='{}'".format(str(out).replace("'", "\\'"))]
+            arguments += [*overrides, "out='{}'".format(out.replace("'", "\\'"))]
             code = _invoke(study, arguments, context, directory)
             # The command has stored the overrides. Other sweeps may have been run into its folder too.
-            if code in (0, 1) and (judge_record(out) or any(cell.seeds for cell in stored_plan(out).cells.values())):
+            if code in (0, 1) and (
+                judge_record(folder := locate(out)) or any(cell.seeds for cell in stored_plan(folder).cells.values())
+            ):
                 finish(session.resume(run, *(word for word in overrides if word.startswith("accept_changes="))))
             sys.exit(code)
-    finish(session.resume(run, *overrides))
+    finish(session.resume(run, *overrides, trust_code=trust_code))
 
 
 def _invoke(study: click.Command, arguments: list[str], parent: click.Context, directory: "chdir[str]") -> str | int:

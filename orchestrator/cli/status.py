@@ -2,12 +2,12 @@
 
 import json
 import shlex
-from pathlib import Path
 from typing import Any
 
 import click
 
 from episweep.results import status as reading
+from episweep.results.tables import locate
 from episweep.storage.folder import is_run
 from episweep.terminal import inert, money
 from episweep.unfinished import needs_its_program
@@ -69,9 +69,9 @@ def _lost(bound: float | None) -> str:
 
 
 def _next(run: str) -> str:
-    if needs_its_program(Path(run).expanduser()):
+    if needs_its_program(folder := locate(run)):
         return "run the program again; it buys only what is missing"
-    if is_run(Path(run).expanduser()):
+    if is_run(folder):
         return f"episweep resume {shlex.quote(run)}"
     return f'resume each of: episweep sql {shlex.quote(run)} "SELECT DISTINCT run FROM cells WHERE pending > 0"'
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from episweep.errors import ConfigError, Stopped
-from episweep.results.tables import connect_record
+from episweep.results.tables import connect_record, locate
 from episweep.storage import repair as repairing
 from episweep.storage import verify as verifying
 from episweep.storage.files import StoreError, repair_advice
@@ -30,7 +30,7 @@ def verify(run: Path, repair: bool) -> None:
     """Check every file of a run, or of a folder of runs, against its checksum. Exits 1 if any is damaged."""
     try:
         # A run's judges come first, since its table `judgments` is made from their record.
-        records = [record for each in runs_in(run.expanduser()) for record in (judge_record(each), each) if record]
+        records = [record for each in runs_in(locate(run)) for record in (judge_record(each), each) if record]
         results = [(_repair if repair else _verify)(folder) for folder in records]
     except (StoreError, PermissionError) as error:
         raise ConfigError(str(error)) from error

@@ -2,6 +2,10 @@
 
 import errno
 import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -9,10 +13,14 @@ from aiohttp import web
 
 from episweep.errors import ConfigError
 from episweep.reports.schema import one_run
+from episweep.results.tables import locate
+from episweep.storage import places
+from episweep.storage.files import StoreError
 from episweep.terminal import say
 from episweep.viewer.server import Viewer
 
 USUAL_PORT = 7676
+_REFRESH_SECONDS = 2.0
 
 
 @click.command()
@@ -22,13 +30,23 @@ USUAL_PORT = 7676
 )
 def view(run: Path, port: int | None) -> None:
     """Browse a run in a web page, which follows the run while it goes on. Only this machine can open it."""
-    with one_run(run):
+    with one_run(run := locate(run)):
         pass
-    application = Viewer(run.expanduser().resolve()).application()
+    if mirror := places.mirror_of(run):
+        threading.Thread(target=_follow, args=[mirror.refresh], name="mirror", daemon=True).start()
+    application = Viewer(run.resolve()).application()
     listener = _listen(port)
     print(f"http://127.0.0.1:{listener.getsockname()[1]}/", flush=True)
     say(f"Open that address to see {run}. Press Ctrl-C to stop.")
     web.run_app(application, sock=listener, print=None, access_log=None, shutdown_timeout=1, handler_cancellation=True)
+
+
+def _follow(refresh: Callable[[], None]) -> None:
+    """Keep the mirror of a run in a bucket up to date. While the bucket does not answer, the pages stay as they are."""
+    while True:
+        time.sleep(_REFRESH_SECONDS)
+        with suppress(OSError, StoreError):
+            refresh()
 
 
 def _listen(port: int | None) -> socket.socket:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from episweep.errors import ConfigError, unknown
 from episweep.runtime.inheritance import started_at
+from episweep.storage import places
 from episweep.storage.plan import Cell, Forked
 from episweep.sweep import typed
 from episweep.sweep.blobs import fingerprint
@@ -77,7 +78,7 @@ class Arms:
         began, is_changed = started_at(self._parent.plan), arm == CHANGED
         change, reply = (str(self._change), self._change.reply) if is_changed else ("", None)
         models = parent.model, parent.roles, parent.sampling
-        forked = Forked(str(self._run), began, parent.setup, arm, change, reply, *models)
+        forked = Forked(places.name_of(self._run), began, parent.setup, arm, change, reply, *models)
         setup = fingerprint([began, parent.setup, arm, forked.change])
         spec = played.spec | {"version": self._parent.tasks[parent.task].version, "groups": []}
         fresh = Cell(fingerprint([setup, parent.id]), setup, parent.task, "", {}, parent.params, {}, None, spec)

@@ -14,9 +14,11 @@ from episweep.forking import arms, points
 from episweep.forking.arms import Arms, Change
 from episweep.forking.points import At, ForkPoints
 from episweep.reports.values import dollars, plural
+from episweep.results.tables import locate
 from episweep.runner import Runner, Summary, folder_of, stored_plan
 from episweep.runtime.history import History
 from episweep.runtime.ray.connection import require_ray
+from episweep.storage import places
 from episweep.storage.folder import is_run
 from episweep.storage.manifest import read_manifest
 from episweep.storage.plan import Cell, Plan
@@ -50,7 +52,7 @@ def fork(
     """
     episode, settings = _split_episode(episode, settings)
     _check_arguments(at, samples, reply)
-    run, chosen = Path(run).expanduser().resolve(), layers.read([*settings, keywords])
+    run, chosen = locate(run).resolve(), layers.read([*settings, keywords])
     change, given = Change(reply, _changed_settings(chosen)), chosen.operational()
     parent = Project(_parent_plan(run), run, {})
     sources = points.parents(parent, run, episode, where)
@@ -75,7 +77,14 @@ def fork(
         for warning in found.warnings:
             project.warnings.add(warning)
         _announce(found, samples, 2 if change else 1)
-        asked = {"run": str(run), "episode": episode, "where": where, "at": at, "reply": reply, "samples": samples}
+        asked = {
+            "run": places.name_of(run),
+            "episode": episode,
+            "where": where,
+            "at": at,
+            "reply": reply,
+            "samples": samples,
+        }
         with runner.watching_state():
             return runner.play(cells, chosen.resolved() | runner.operation() | {"fork": asked})[0]
 

@@ -17,7 +17,7 @@ from episweep.reports.build import Report, frame
 from episweep.reports.cells import cell_rows
 from episweep.reports.judgments import JudgeFindings
 from episweep.results.status import episode_counts
-from episweep.results.tables import connect_judged
+from episweep.results.tables import connect_judged, locate
 from episweep.runner import Summary, stored_plan
 from episweep.runtime.history import IS_FINAL
 from episweep.storage import judgments
@@ -56,7 +56,7 @@ def judge(
 def judge_and_report(
     folder: _File, source: _File | Mapping[str, Any], settings: Sequence[Setting], where: str | None, file: _File | None
 ) -> tuple[JudgeSummary, Report]:
-    if not is_run(folder := Path(folder).expanduser()):
+    if not is_run(folder := locate(folder)):
         raise ConfigError(f"{folder} holds no run. Give the folder that was `out` in `run`.")
     if where is not None and not where.strip():
         raise ConfigError("--where is empty. If it comes from a shell variable, check that this is set.")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from episweep.authoring.report import Results
 from episweep.errors import ConfigError
-from episweep.results.tables import connect_judged
+from episweep.results.tables import connect_judged, locate
 from episweep.storage.field_types import PLACEHOLDER
 from episweep.storage.judgments import has_judges
 
@@ -126,7 +126,7 @@ def _leaves(path: tuple[str, ...], declared: Any) -> Iterator[EpisodeField]:
 @contextmanager
 def one_run(folder: Path, options: dict[str, str] | None = None, *, with_dropped: bool = False) -> Iterator[Results]:
     """A snapshot of a single run. Two runs may hold the same episode, which a mean must not count twice."""
-    with closing(connect_judged(folder, with_dropped=with_dropped)) as db:
+    with closing(connect_judged(folder := locate(folder), with_dropped=with_dropped)) as db:
         results = Results(db, options or {}, folder)
         if "run" in db.sql("FROM cells LIMIT 0").columns:
             runs = [row["run"] for row in results.rows("SELECT DISTINCT run FROM cells ORDER BY run LIMIT 10")]

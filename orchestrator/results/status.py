@@ -9,7 +9,7 @@ import msgspec
 
 from episweep import unfinished
 from episweep.authoring.report import Results
-from episweep.results.tables import connect, connect_judged
+from episweep.results.tables import connect, connect_judged, locate
 from episweep.storage import batch_receipts, spend, warning_log
 from episweep.storage.folder import has_writer, judge_record, runs_in
 from episweep.storage.judgments import has_judges
@@ -43,11 +43,11 @@ def episode_counts(results: Results) -> dict[str, int]:
 
 def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
     """`cost_usd` is None if no call has a known cost, and `lost_reserved_usd` if a lost call has no bound."""
-    with closing(connect(folder)) as db:
+    with closing(connect(folder := locate(folder))) as db:
         found: dict[str, Any] = episode_counts(Results(db)) | Results(db).rows(_MONEY)[0]
         found["dropped_cells"] = Results(db).rows("SELECT count(*) AS n FROM cells WHERE stopped = ?", DROPPED)[0]["n"]
         found["failures"] = _failures(Results(db))
-        runs = runs_in(Path(folder).expanduser())
+        runs = runs_in(folder)
         found["judgments"] = Results(db).rows(_JUDGMENTS)[0] if has_judges(db) else None
         found["batches"] = _batches(db, runs, found["pending"])
     if found["dropped_cells"]:
@@ -72,7 +72,7 @@ def status(folder: str | os.PathLike[str]) -> dict[str, Any]:
         "oldest_episodes": [episode for each in live for episode in each.get("oldest_episodes", ())],
         "stopped": stopped if (found["pending"] or is_judging) and (last or len(runs) == 1) else None,
         "quotas": [quota for each in live or [last] for quota in each.get("quotas", ())],
-        "warnings": stored_warnings(Path(folder).expanduser()),
+        "warnings": stored_warnings(folder),
     }
 
 

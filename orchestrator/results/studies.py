@@ -8,6 +8,7 @@ from typing import Any
 from episweep import catalog
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError
+from episweep.results.tables import locate
 from episweep.storage.files import StoreError
 from episweep.storage.folder import runs_in
 from episweep.storage.plan import read_plan
@@ -19,7 +20,7 @@ def tasks_of(folder: str | os.PathLike[str]) -> dict[str, Task[Any]]:
     """The tasks that can be loaded, by name. Code inside a run's folder is never run: it may be a stranger's."""
     found: dict[str, Task[Any]] = {}
     with suppress(StoreError):
-        for run in runs_in(Path(folder).expanduser()):
+        for run in runs_in(locate(folder)):
             for name, source in settings_of(read_plan(run)).sources.items():
                 path = Path(source.root or "", source.file or "").resolve()
                 with suppress(ConfigError, KeyError):

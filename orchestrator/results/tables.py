@@ -5,13 +5,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from episweep.errors import ConfigError, Stopped
-from episweep.storage import spend
-from episweep.storage.files import StoreError
+from episweep.storage import places, spend
+from episweep.storage.files import BucketError, StoreError
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
     from episweep.storage.views import Scope
+
+
+def locate(run: str | os.PathLike[str]) -> Path:
+    """The folder of a run that the user has named. For a run in a bucket, that is a mirror, which is now up to date."""
+    try:
+        return places.folder_of(run)
+    except (StoreError, BucketError) as error:
+        advice = ". Check the address, the AWS_* variables, and that the bucket exists." * isinstance(error, OSError)
+        raise ConfigError(f"{error}{advice}") from error
 
 
 def connect(folder: str | os.PathLike[str]) -> "DuckDBPyConnection":
@@ -36,7 +45,7 @@ def _connect(folder: str | os.PathLike[str], scope: "Scope", with_dropped: bool 
     from episweep.storage import views
 
     try:
-        db = views.connect(Path(folder).expanduser(), scope, with_dropped)
+        db = views.connect(locate(folder), scope, with_dropped)
     except (StoreError, PermissionError) as error:
         raise ConfigError(str(error)) from error
     except OSError as error:

@@ -12,7 +12,7 @@ import msgspec
 from episweep.authoring.report import Results
 from episweep.core.ledger import Spend
 from episweep.providers.wire import FINAL, Answer
-from episweep.results.tables import connect_record
+from episweep.results.tables import connect_record, locate
 from episweep.storage import batch_receipts, ids, spend
 from episweep.storage.folder import judge_record
 from episweep.storage.records import REUSED, Stepped, Tally
@@ -167,7 +167,7 @@ class History:
             return self
         with self._lock:
             if run not in self._others:
-                self._others[run] = History(Path(run))
+                self._others[run] = History(locate(run))
             return self._others[run]
 
     def metrics(self, accepted: Mapping[str, float]) -> dict[str, dict[str, Any]]:

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import takewhile
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from episweep.core.state import PendingEpisode
 from episweep.errors import ConfigError
 from episweep.providers.wire import Answer
+from episweep.results.tables import locate
 from episweep.runtime.history import History
 from episweep.storage import ids
 from episweep.storage.folder import is_run
@@ -88,7 +88,7 @@ def started_at(plan: Plan) -> float:
 def check_parents(cells: Iterable[Cell], history: History) -> None:
     """Refuse to play forks whose parent run is gone, or is no longer the one that they were made from."""
     for run, began in {(cell.forked.parent_run, cell.forked.parent_started_at) for cell in cells if cell.forked}:
-        if is_run(Path(run)) and history.of_run(run) and started_at(read_plan(Path(run))) == began:
+        if is_run(folder := locate(run)) and history.of_run(run) and started_at(read_plan(folder)) == began:
             continue
         raise ConfigError(
             f"These forks are not all played yet, and their parent run is no longer at {run}. "

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Mapping
 from contextlib import closing
 from itertools import islice
 from random import Random
@@ -17,9 +17,11 @@ from episweep.core.routes import QuotaPool
 from episweep.core.shares import BEAT
 from episweep.core.state import Lane, PendingEpisode, RunState, WorkerState, Workload
 from episweep.runtime import inheritance
+from episweep.runtime.bucket_gate import BucketGate
 from episweep.runtime.history import History
 from episweep.runtime.provider_batches import BatchRunner
 from episweep.runtime.shares import ShareBoard
+from episweep.storage.files import BucketError
 from episweep.storage.records import Tally
 from episweep.storage.store import Store
 from episweep.terminal import say
@@ -49,6 +51,7 @@ class Coordinator:
         self._wakes_at = math.inf
         self._is_storage_behind = False
         self._wakeup = asyncio.Event()
+        self._gate: BucketGate | None = None
 
     def begin(self, workload: Workload, ledger: Ledger, history: History) -> None:
         """Take on a workload. Nothing is played before `run`, and only on workers that are ready by then or later."""
@@ -60,6 +63,8 @@ class Coordinator:
     async def run(self) -> None:
         """Play the workload until nothing more can be done."""
         workload, loop = self.machine.workload, asyncio.get_running_loop()
+        if lease := self.store.lease:
+            self._gate = BucketGate(lease, self._deliver, self.post, self.tell)
         try:
             for pool in dict.fromkeys(route.pool for route in workload.routes if not workload.offline):
                 self._join_share(pool)
@@ -77,6 +82,9 @@ class Coordinator:
             while self._boards:
                 self._boards.popitem()[1].leave()
             await asyncio.gather(*self._tasks, return_exceptions=True)
+            if gate := self._gate:
+                self._gate = None
+                gate.close()
         if self._failure:
             raise self._failure
         if not workload.offline:
@@ -85,8 +93,9 @@ class Coordinator:
     def post(self, *happened: events.Event) -> None:
         """Step the core with these events. An error in it ends `run`, whoever has called."""
         try:
-            if not self._failure:
-                self._act(effects := self.machine.step(time.monotonic(), time.time(), happened))
+            due = self._gate.admit(happened, self.machine.workload.state) if self._gate else happened
+            if due is not None and not self._failure:
+                self._act(effects := self.machine.step(time.monotonic(), time.time(), due))
                 self.refusal = effects.refusal
         except Exception as error:
             self._failure = error
@@ -101,9 +110,10 @@ class Coordinator:
 
     def _act(self, effects: Effects) -> None:
         is_recorded = not effects.records or self.store.append(effects.records)
-        for worker, orders in effects.orders.items():
-            if deliver := self.workers.get(worker):
-                deliver(orders if is_recorded else Orders(drops=orders.drops, aborts=orders.aborts))
+        if is_recorded and self._gate:
+            self._gate.hold(effects.orders)
+        else:
+            self._deliver(effects.orders, is_recorded)
         for notice in effects.notices:
             self.tell(notice)
         for lane, episodes in effects.recalls:
@@ -120,6 +130,11 @@ class Coordinator:
         self._follow_state(effects)
         if not is_recorded:
             self.post(events.JournalBroken(self._disk_failure()))
+
+    def _deliver(self, by_worker: Mapping[WorkerState, Orders], is_recorded: bool) -> None:
+        for worker, orders in by_worker.items():
+            if deliver := self.workers.get(worker):
+                deliver(orders if is_recorded else Orders(drops=orders.drops, aborts=orders.aborts))
 
     def _follow_state(self, effects: Effects) -> None:
         state = self.machine.workload.state
@@ -195,6 +210,8 @@ class Coordinator:
 
     def _tend_store(self) -> None:
         self.store.tend()
+        if self._gate:
+            self._gate.tend()
         if self.store.failure:
             self.post(events.StopRequested(self._disk_failure(), 3, self.machine.workload.grace))
         if self.store.is_behind != self._is_storage_behind:
@@ -208,5 +225,7 @@ class Coordinator:
 
 
 def disk_message(store: Store, error: OSError) -> str:
+    if isinstance(error, BucketError):
+        return str(error)
     remedy = "Restore it" if isinstance(error, FileNotFoundError) else "Make room"
     return f"Cannot write to the disk at {store.folder}: {error.strerror or error}. {remedy}, then resume."

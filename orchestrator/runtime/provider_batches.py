@@ -113,7 +113,7 @@ class _BatchJob:
         if not batch.is_inherited:
             try:
                 if lines := await self._write_lines():
-                    await asyncio.to_thread(batch_receipts.write, self._folder, receipt, batch.entries)
+                    await asyncio.to_thread(self._write_receipt, batch.entries)
                     results = await self._submit(lines)
                 del lines
             finally:
@@ -121,13 +121,17 @@ class _BatchJob:
         elif not receipt.batch_id:
             results = await self._find(min(time.time(), receipt.at + 3600))
         if receipt.batch_id:
-            await asyncio.to_thread(batch_receipts.write, self._folder, receipt)
+            await asyncio.to_thread(self._write_receipt)
             results = results or await self._watch(receipt.batch_id)
         if results:
             await self._book(results)
         else:
             self._runner.post(events.BatchUnsent(batch, self._may_be_too_large))
         await asyncio.to_thread(batch_receipts.remove, self._folder, receipt)
+
+    def _write_receipt(self, entries: list[BatchEntry] | None = None) -> None:
+        batch_receipts.write(self._folder, self._receipt, entries)
+        self._runner.store.commit_files()
 
     async def _write_lines(self) -> list[bytes]:
         """Write the requests, as many as fit. Until this returns, each call can still be dropped."""

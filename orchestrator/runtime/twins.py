@@ -6,14 +6,14 @@ the task's name, the whole values of its parameters, and each role's model. The 
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from episweep.authoring.task import Task, has_fields
 from episweep.core.state import Twin
 from episweep.errors import ConfigError
+from episweep.results.tables import locate
 from episweep.runtime.history import History
-from episweep.storage import ids, seeds
+from episweep.storage import ids, places, seeds
 from episweep.storage.folder import is_run
 from episweep.storage.plan import Cell, Plan, read_plan
 from episweep.storage.seeds import Seeds
@@ -26,12 +26,12 @@ from episweep.sweep.project import Project
 def find(project: Project, cells: Sequence[Cell], history: History) -> dict[str, list[Twin]]:
     """The twins of each cell: first this run's, then the other run's, and in each the latest version first."""
     reuse, found = project.operation.reuse, defaultdict[str, list[Twin]](list)
-    if isinstance(reuse, str) and "reuse" in project.settings.given and Path(reuse) != project.folder:
+    if isinstance(reuse, str) and "reuse" in project.settings.given and reuse != places.name_of(project.folder or ""):
         _plan_of(reuse, history)  # A slip must not be stored, even if nothing is left to play.
     if not (reuse and cells) or project.plan.has_forks:
         return {}
     plans: dict[str | None, Plan] = {None: project.plan}
-    if isinstance(reuse, str) and Path(reuse) != project.folder:
+    if isinstance(reuse, str) and reuse != places.name_of(project.folder or ""):
         plans[reuse] = _plan_of(reuse, history)
         _compare_servers(project, plans[reuse], cells)
     for run, plan in plans.items():
@@ -51,13 +51,13 @@ def played_seeds(twins: Iterable[Twin], case: str, history: History) -> Seeds:
 
 
 def _plan_of(run: str, history: History) -> Plan:
-    if not is_run(Path(run)):
+    if not is_run(folder := locate(run)):
         raise ConfigError(
             f"reuse={run} is not a run. Give the folder that was `out` in `run`, true for this run's own earlier "
             "versions, or false."
         )
     history.of_run(run)  # This refuses a damaged run.
-    if (plan := read_plan(Path(run))).has_forks:
+    if (plan := read_plan(folder)).has_forks:
         raise ConfigError(f"reuse={run} holds forks, which are no samples of a sweep. Name their parent run.")
     return plan
 

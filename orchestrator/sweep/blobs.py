@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from episweep.errors import ConfigError
-from episweep.storage import files, ids
+from episweep.storage import files, ids, places
 
 # The digests of a folder's files by relative path; a single file has the empty path.
 Listing = dict[str, str]
@@ -96,10 +96,10 @@ class Blobs:
                 raise ConfigError(f"The run's copy of an input, {path}, is gone. Restore it from a backup.")
 
     def _path(self, digest: str) -> Path:
-        return (self._folder or Path()) / "blobs" / Path(digest).name
+        return places.fetch((self._folder or Path()) / "blobs" / Path(digest).name)
 
     def read(self, digest: str) -> bytes:
-        source = self._new.get(digest, self._path(digest))
+        source = self._new[digest] if digest in self._new else self._path(digest)
         try:
             return source.read_bytes() if isinstance(source, Path) else source
         except OSError as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from episweep.errors import ConfigError, unknown
+from episweep.storage import places
 from episweep.sweep import layers, typed
 from episweep.sweep.schema import Api, Operation
 from episweep.sweep.stored import StoredSettings
@@ -56,7 +57,7 @@ class OperationalSettings:
         given = _checked(Operation, given, "")
         if isinstance(given.get("reuse"), str):
             # A later `resume` may be given in another folder.
-            given["reuse"] = str(Path(given["reuse"]).expanduser().resolve())
+            given["reuse"] = places.name_of(given["reuse"])
         self.given = set(given)
         self._given_api = given.get("api", {})
         earlier = self._stored.operation

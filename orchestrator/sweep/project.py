@@ -57,8 +57,9 @@ class Project:
         """This command only goes on with what was asked before, so it brings no cell back."""
         self.drop([cell.id for cell in self.plan.cells.values() if cell.dropped])
 
-    def load_stored_tasks(self) -> None:
-        self.code.load_stored(cell.task for cell in self.plan.cells.values() if cell.id not in self.dropped)
+    def load_stored_tasks(self, trusts_copy: bool = False) -> None:
+        names = (cell.task for cell in self.plan.cells.values() if cell.id not in self.dropped)
+        self.code.load_stored(names, trusts_copy)
 
     def refuse_if_forks(self) -> None:
         if self.plan.has_forks:

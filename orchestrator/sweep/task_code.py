@@ -1,5 +1,6 @@
 """This module loads a run's tasks, and notices when their code has changed since the run began."""
 
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from episweep import catalog
 from episweep.authoring.task import Task
 from episweep.errors import ConfigError, unknown
 from episweep.sweep import edited_code, reach, sources
-from episweep.sweep.blobs import Blobs
+from episweep.sweep.blobs import Blobs, lay_out
 from episweep.sweep.edited_code import EditedCode
 from episweep.sweep.sources import TaskSource
 from episweep.sweep.stored import StoredSettings
@@ -28,6 +29,7 @@ class TaskCode:
         self._stored, self._blobs = stored, blobs
         self.tasks: dict[str, Task[Any]] = {}
         self.sources: dict[str, TaskSource] = {}
+        self._copies: list[tempfile.TemporaryDirectory[str]] = []
 
     def add(self, reference: Any, home: Path | None) -> Task[Any]:
         task, source = sources.find(reference, home, self._blobs)
@@ -37,20 +39,34 @@ class TaskCode:
         self.tasks[task.name], self.sources[task.name] = task, source
         return task
 
-    def load_stored(self, names: Iterable[str]) -> None:
-        """Load these tasks of the run from where they were, as they are now."""
+    def load_stored(self, names: Iterable[str], trusts_copy: bool = False) -> None:
+        """Load these tasks of the run from where they were, as they are now; or else from the run's own copy."""
         for name in set(names) - self.tasks.keys():
             source = self._stored.sources[name]
             if source.builtin:
                 self.tasks[name] = task = catalog.builtin_task(source.builtin)
                 self.sources[name] = msgspec.structs.replace(source, version=task.version)
+            elif source.root and trusts_copy:
+                self.tasks[name], self.sources[name] = (
+                    self._load_copy(source),
+                    msgspec.structs.replace(source, reach={}),
+                )
             elif source.root and (path := Path(source.root, source.file or "")).is_file():
                 self.add(f"{path}:{source.attribute}", None)
             elif name in sources.given:
                 self.add(sources.given[name], None)
             if name not in self.tasks:
                 was = f"in {source.root}/{source.file}" if source.root else "defined in a script or notebook"
-                raise ConfigError(f"The task '{name}' was {was}, and is not found now. Name it again with task=...")
+                copy = " To run the copy that the run holds, use: episweep resume RUN --trust-code" * bool(source.root)
+                raise ConfigError(
+                    f"The task '{name}' was {was}, and is not found now. Name it again with task=...{copy}"
+                )
+
+    def _load_copy(self, source: TaskSource) -> Task[Any]:
+        # The task may import a module beside it at any time, so the files last as long as this object.
+        self._copies.append(place := tempfile.TemporaryDirectory(prefix="episweep-code-"))
+        lay_out(Path(place.name), source.code, self._blobs.read)
+        return sources.load_file(Path(place.name, source.file or ""), source.attribute)[0]
 
     def adopt(self, other: "TaskCode") -> None:
         """Take the tasks that another run's command has loaded."""
