@@ -7,6 +7,8 @@ from contextlib import closing
 from pathlib import Path
 
 from episweep.errors import ConfigError, Stopped
+from episweep.results.tables import locate
+from episweep.storage import places
 from episweep.storage.folder import has_writer, is_run, judge_record
 from episweep.storage.mailbox import ControlAnswer, ControlRequest, Mailbox
 from episweep.sweep.operation import read_change
@@ -19,7 +21,7 @@ _SLOW = 3.0
 
 def run_folder(run: str) -> Path:
     """A run's judges are operated through the run."""
-    if not is_run(folder := Path(run).expanduser()):
+    if not is_run(folder := locate(run)):
         raise ConfigError(f"{folder} holds no run. Give the folder that was `out` in `run`.")
     return folder.resolve().parent if judge_record(folder.resolve().parent) == folder.resolve() else folder
 
@@ -38,7 +40,7 @@ def drop_cells(folder: Path, ids: Sequence[str], wait: float) -> str:
 
 def stop(folder: Path, wait: float) -> str:
     """Returns once no call is in flight, and the driver has let go of the run or has had `wait` seconds for that."""
-    if not has_writer(folder):
+    if not _has_driver(folder):
         return f"No driver is running in {folder}."
     with closing(_Exchange(folder, ControlRequest("stop"))) as exchange:
         if not (answer := exchange.answer(wait)):
@@ -47,17 +49,23 @@ def stop(folder: Path, wait: float) -> str:
         if not exchange.is_done():
             raise Stopped("The driver died before its calls in flight were recorded. `episweep status` counts them.")
     deadline = time.monotonic() + wait
-    while has_writer(folder):
+    while _has_driver(folder):
         if time.monotonic() > deadline:
             return "No call is in flight, and the driver will send no more. Its program still holds the run open."
         time.sleep(_LOOK_EVERY)
     return f"The driver has stopped. To go on: episweep resume {shlex.quote(str(folder))}"
 
 
+def _has_driver(folder: Path) -> bool:
+    if mirror := places.mirror_of(folder):
+        mirror.refresh()
+    return has_writer(folder)
+
+
 def _change(folder: Path, request: ControlRequest, wait: float) -> tuple[str, bool]:
     """Gives the answer's text, and whether it is a live driver's. Making a change twice does no harm."""
     while True:
-        if is_live := has_writer(folder):
+        if is_live := _has_driver(folder):
             with closing(_Exchange(folder, request)) as exchange:
                 if not (answer := exchange.answer(wait)):
                     say("The driver ended before it answered.")
@@ -76,7 +84,7 @@ def _handle_here(folder: Path, request: ControlRequest) -> ControlAnswer | None:
     try:
         runner = Runner(folder, {})
     except ConfigError:
-        if has_writer(folder):
+        if _has_driver(folder):
             return None
         raise
     with closing(runner):
@@ -97,15 +105,15 @@ class _Exchange:
             return self._mailbox.put(self._request)
         except OSError as error:
             raise ConfigError(
-                f"Cannot leave a request in {self._folder}: {error.strerror}. That takes room there, and the right to "
-                "write. SIGTERM stops a driver without either."
+                f"Cannot leave a request in {self._folder}: {error.strerror or error}. That takes room there, and "
+                "the right to write. SIGTERM stops a driver without either."
             ) from error
 
     def answer(self, wait: float) -> ControlAnswer | None:
         """Gives None if the driver ends first."""
         began, is_told = time.monotonic(), False
         while True:
-            is_alive = has_writer(self._folder)
+            is_alive = _has_driver(self._folder)
             if (answer := self._mailbox.read_answer(self._name, "applied")) or not is_alive:
                 return answer
             if not self._mailbox.read(self._name):  # A driver that starts clears the mailbox.
@@ -132,7 +140,7 @@ class _Exchange:
     def is_done(self) -> bool:
         """Wait for a stop to be complete. Gives False if the driver dies first."""
         while True:
-            is_alive = has_writer(self._folder) and self._mailbox.read(self._name)
+            is_alive = _has_driver(self._folder) and self._mailbox.read(self._name)
             if (answer := self._mailbox.read_answer(self._name, "done")) or not is_alive:
                 return answer is not None
             time.sleep(_LOOK_EVERY)

@@ -26,6 +26,10 @@ class BucketError(OSError):
     """The bucket of a run does not answer, or another driver has taken the run. The message is for the user."""
 
 
+class MissingObject(BucketError):
+    """The store has answered that it has no such object."""
+
+
 class DamageError(StoreError):
     """A file of a run is damaged, missing or out of date. `problem` is a sentence's predicate, such as "is missing"."""
 

@@ -9,6 +9,9 @@ from typing import Literal, TypeVar, get_args
 import msgspec
 from msgspec import Struct
 
+from episweep.storage import places
+from episweep.storage.files import MissingObject
+
 T = TypeVar("T")
 # No table can have this name.
 FOLDER = "control-requests"
@@ -31,10 +34,11 @@ class ControlAnswer(Struct):
 
 
 class Mailbox:
-    """A file that is still being written reads as one that is not there yet."""
+    """A file that is still being written reads as one that is not there yet. In a bucket, the files are objects."""
 
     def __init__(self, run: Path) -> None:
         self._folder = run / FOLDER
+        self._mirror = places.mirror_of(run)
 
     def put(self, request: ControlRequest) -> str:
         """Gives the request's name. Names sort by time."""
@@ -43,6 +47,10 @@ class Mailbox:
 
     def names(self) -> list[str]:
         """Every name that has a request or an answer, oldest first."""
+        if mirror := self._mirror:
+            # A driver that may have been replaced leaves the requests to the other.
+            is_replaced = mirror.uploader and not mirror.uploader.lease.is_fresh
+            return [] if is_replaced else sorted({Path(each.key).stem for each in mirror.objects.below(FOLDER)})
         try:
             return sorted({path.stem for path in self._folder.iterdir()})
         except FileNotFoundError:
@@ -69,13 +77,22 @@ class Mailbox:
         return was_taken
 
     def _write(self, file: str, content: Struct) -> None:
-        self._folder.mkdir(exist_ok=True)
-        (self._folder / file).write_bytes(msgspec.json.encode(content))
+        if self._mirror:
+            self._mirror.objects.put(f"{FOLDER}/{file}", msgspec.json.encode(content))
+        else:
+            self._folder.mkdir(exist_ok=True)
+            (self._folder / file).write_bytes(msgspec.json.encode(content))
 
     def _read(self, file: str, kind: type[T]) -> T | None:
-        with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-            return msgspec.json.decode((self._folder / file).read_bytes(), type=kind)
+        with suppress(FileNotFoundError, MissingObject, msgspec.DecodeError, UnicodeDecodeError):
+            content = (
+                self._mirror.objects.get(f"{FOLDER}/{file}") if self._mirror else (self._folder / file).read_bytes()
+            )
+            return msgspec.json.decode(content, type=kind)
         return None
 
     def _remove(self, file: str) -> None:
-        (self._folder / file).unlink(missing_ok=True)
+        if self._mirror:
+            self._mirror.objects.delete([f"{FOLDER}/{file}"])
+        else:
+            (self._folder / file).unlink(missing_ok=True)

@@ -52,10 +52,10 @@ class BucketGate:
 
         If it went on through an outage, all the calls that it had admitted would leave at once afterwards.
         """
-        is_stop = any(type(event) in (events.StopRequested, events.JournalBroken) for event in happened)
-        if is_stop:
+        if any(type(event) is events.StopRequested for event in happened):
             self._lease.patience = min(self._lease.patience, self._lease.lag + _LAST_WAIT)
-        self._is_resting = self._lease.lag > _REST_AFTER and state is not RunState.STOPPING and not is_stop
+        can_wait = state is not RunState.STOPPING and all(type(event) is events.Reported for event in happened)
+        self._is_resting = can_wait and self._lease.lag > _REST_AFTER
         if self._is_resting:
             self._events += happened
             return None

@@ -20,7 +20,7 @@ _LEASE = 15.0
 _BEATS_IN_A_LEASE = 8
 # Entries are paid for by number, so they start at least this far apart.
 _SHORTEST_GAP = 0.05
-_CHECKPOINT_EVERY = 1000
+_CHECKPOINT_EVERY = 500
 _OUTAGE_WAIT, _RETRY_EVERY = 3600.0, 0.5
 # The store's clock is read to the second.
 _CLOCK_STEP = 1.0

@@ -7,14 +7,14 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
-from episweep.storage.bucket.objects import MissingObject, Objects
-from episweep.storage.files import StoreError
+from episweep.storage.bucket.objects import Objects
+from episweep.storage.files import MissingObject, StoreError
 from episweep.storage.manifest import MANIFEST_COPY
 
 # No table can have this name.
 FOLDER = "run-log"
 ENTRIES = f"{FOLDER}/entries"
-THREADS = 16
+THREADS = 32
 _TRIES = 5
 
 
@@ -113,7 +113,10 @@ def catch_up(objects: Objects, state: LogState) -> LogState:
 def _catch_up(objects: Objects, state: LogState) -> LogState:
     if not (numbers := numbers_in(objects)):
         return _of_plain_copy(objects)
-    known, last = state.last, _get(objects, newest := max(numbers))
+    known, newest = state.last, max(numbers)
+    if known and (known.number, state.written_at) == (newest, numbers[newest]):
+        return state
+    last = _get(objects, newest)
     is_continued = known and known.driver == last.driver and last.base <= known.number <= newest
     wanted = range(known.number + 1 if known and is_continued else last.base, newest + 1)
     with ThreadPoolExecutor(THREADS, "bucket") as pool:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from episweep.storage.bucket import log
 from episweep.storage.bucket.log import LogState, StoredFile
-from episweep.storage.bucket.objects import MissingObject, Objects
+from episweep.storage.bucket.objects import Objects
 from episweep.storage.bucket.uploads import BULK, Uploader
-from episweep.storage.files import StoreError
+from episweep.storage.files import MissingObject, StoreError
 from episweep.storage.folder import JUDGE_RUN, REMOTE_WRITER, RESERVED
 
 _TRIES = 5

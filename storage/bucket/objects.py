@@ -12,7 +12,7 @@ import obstore
 from obstore import exceptions
 from obstore.store import from_url
 
-from episweep.storage.files import BucketError, StoreError
+from episweep.storage.files import BucketError, MissingObject, StoreError
 
 # Without one of these variables, the library would ask the cloud's metadata address for keys.
 _CREDENTIALS = {
@@ -29,10 +29,6 @@ class Listed(NamedTuple):
     key: str
     size: int
     written_at: float
-
-
-class MissingObject(BucketError):
-    """The store has answered that it has no such object."""
 
 
 class AccessRefused(BucketError):

@@ -42,6 +42,12 @@ def test_the_quota_benchmark_provokes_refusals_when_no_quota_is_known():
     assert float(rows["Bare 429s: requests refused"][0].removesuffix("%")) > 0
 
 
+def test_the_savings_benchmark_plays_a_whole_study_for_less():
+    rows = table("savings.py", "--only", "study", "--size=0.02")
+    assert rows["An edit to the scoring"][1:] == ["$0.00"] * 3
+    assert float(rows["Share of the full bill"][-1].removesuffix("%")) < 50
+
+
 def test_the_cells_benchmark_measures_every_command():
     rows = table("cells.py", "--cells=40", "--only", "models")
     assert {name.partition(":")[0] for name in rows} >= {"plan", "run half", "plan the rest", "run the rest", "resume"}

@@ -132,7 +132,7 @@ def test_a_run_that_is_killed_twenty_times_goes_on_from_empty_machines(lab, prox
 def test_a_second_driver_is_refused_and_one_that_was_frozen_is_fenced_out(lab, proxy, store, url):
     with Server(latency=0.05) as server, bucket.Proxy(store) as own:
         sweep = [lab.talk, "model=openai/m", "seed=range(200)", "concurrency=4", "sampling.max_tokens=30"]
-        first = lab.start("run", *sweep, *server.overrides(), f"out={url}", env=own.variables())
+        first = lab.start("run", *sweep, "api.rpm=1e6", *server.overrides(), f"out={url}", env=own.variables())
         server.wait_for("requests", 8)
         assert f"Another Episweep process is running in {url}" in lab.command("resume", url, code=2).errors()
         assert json.loads(command("status", url, "--json"))["live"]
@@ -185,6 +185,20 @@ def test_compactions_and_checkpoints_lose_nothing_and_leave_no_spare_part(lab, s
     check_ledger(url, server, replies=1200, most_lost=40)
     copy = download(store, url, lab.folder / "copy")
     assert duckdb.sql(f"SELECT count(*) FROM '{copy}/calls/*.parquet' WHERE status = 'ok'").fetchall() == [(1200,)]
+
+
+def test_a_live_run_in_a_bucket_can_be_paused_changed_and_stopped(lab, url):
+    with Server(latency=0.05) as server:
+        sweep = [lab.talk, "model=openai/m", "seed=range(400)", "concurrency=2", "sampling.max_tokens=30"]
+        process = lab.start("run", *sweep, "budget.usd=5", *server.overrides(), f"out={url}")
+        server.wait_for("requests", 4)
+        assert "stored and applied" in command("set", url, "paused=true", "budget.usd=7")
+        assert "spent and reserved" in command("set", url, "budget.usd=0.000001", code=2)
+        assert f"episweep resume {url}" in command("stop", url) and process.wait(timeout=60) == 3
+        assert "No driver is running" in command("set", url, "paused=false", "concurrency=200")
+        assert json.loads(command("status", url, "--json"))["budget_usd"] == 7
+        lab.command("resume", url)
+    check_ledger(url, server, replies=1600, most_lost=0)
 
 
 def test_an_open_batch_is_collected_from_another_machine(lab, url):
