@@ -323,7 +323,11 @@ def _play(runner: Runner, cells: Sequence[Cell], config: dict[str, Any]) -> Summ
 
 
 def _reopened(
-    folder: Folder, settings: Sequence[Setting], keywords: Mapping[str, Any], trust_code: bool = False, keeps_dropped: bool = False
+    folder: Folder,
+    settings: Sequence[Setting],
+    keywords: Mapping[str, Any],
+    trust_code: bool = False,
+    keeps_dropped: bool = False,
 ) -> Runner:
     chosen = _same_sweep(folder := _existing(folder), settings, keywords)
     runner = Runner(folder, chosen.operational())
