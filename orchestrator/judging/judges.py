@@ -90,6 +90,10 @@ class Judges:
         self.selection.check_labelled({episode for each in labels.values() for episode in each})
         expansion, cells = Expansion(project, chosen), {}
         notices = []
+        for model in sorted(set(self.selection.unknown_judges()) - set(models_of(chosen))):
+            for asked in project.plan.questions.values():
+                if asked.cells.pop(model, None):
+                    notices.append(f"{model} is no longer a judge of this run, since its provider did not know it.")
         for name, question in questions.items():
             earlier = project.plan.questions.get(name, question)
             if (earlier.ask, earlier.answer) != (question.ask, question.answer):

@@ -15,7 +15,8 @@ from episweep.sweep.cases import read_rows
 # For each question, the answer for each episode.
 Labels = dict[str, dict[str, str]]
 _MAX_ROWS = 100_000
-_BLANK = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+# "none" is refused, since it may mean 0 or no.
+_BLANK = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 _YES_NO = dict.fromkeys(["yes", "y", "true", "t", "1"], "yes") | dict.fromkeys(["no", "n", "false", "f", "0"], "no")
 # A comma before three digits may part thousands or decimals, so it is refused.
 _NUMBER = re.compile(r"[-+]?(\d+|\d*\.\d+|\d+,(?!\d{3}(?!\d))\d+)(e[-+]?\d+)?")

@@ -79,6 +79,11 @@ class Selection:
                 f"({len(unknown):,} in all). Give whole ids of this run in the column episode_id."
             )
 
+    def unknown_judges(self) -> list[str]:
+        """The judges that their provider has never known. They have no answer, no cost and no open batch."""
+        query = "SELECT model FROM judge.calls GROUP BY model HAVING bool_and(cause IS NOT DISTINCT FROM 'model')"
+        return [model for (model,) in self._rows(query)] if self._is_judged else []
+
     def choose_as_before(self, cell: Cell) -> None:
         """Take the episodes that a cell was planned for."""
         self.db.execute(

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
+from episweep.authoring.toolbox import sendable, well_formed
 from episweep.providers.wire import FINAL, Answer
 from episweep.storage.records import Stepped
 from episweep.storage.step_kinds import OK, ONCE, SANDBOX, STEP, TOOL
@@ -37,9 +38,13 @@ _CALLS = f"""
     FROM calls WHERE {_CHOSEN} AND {_IS_ANSWERED}
 """
 # Prompts repeat each other, so each message is fetched once, with the places where it stands.
+# Only `messages_json` has a message's speaker and its tool calls.
 _MESSAGES = f"""
-    SELECT episode_id, message.role, coalesce(message.content, ''), list(number), list(place) FROM (
-        SELECT episode_id, number, unnest(messages) AS message, generate_subscripts(messages, 1) AS place
+    SELECT episode_id, message.role, coalesce(message.content, ''), more.name, more.tool_calls,
+        list(number), list(place)
+    FROM (
+        SELECT episode_id, number, unnest(messages) AS message, generate_subscripts(messages, 1) AS place,
+            unnest(from_json(messages_json, '[{{"name": "VARCHAR", "tool_calls": "JSON"}}]')) AS more
         FROM calls WHERE {_CHOSEN} AND {_IS_ANSWERED}
     ) GROUP BY ALL
 """
@@ -54,6 +59,8 @@ _STEPS = f"""
 class _PromptMessage(NamedTuple):
     role: str
     text: str
+    speaker: str | None = None
+    calls: tuple[tuple[str, str], ...] = ()  # each tool's name and arguments
 
 
 def read_transcripts(db: "DuckDBPyConnection", episode_ids: Sequence[str]) -> Iterator[tuple[str, str | None]]:
@@ -66,8 +73,9 @@ def read_transcripts(db: "DuckDBPyConnection", episode_ids: Sequence[str]) -> It
         rows[episode][number] = Recorded(key, answer, agent=agent)
     for number, episode, *fields in db.execute(_STEPS, chosen).fetchall():
         rows[episode][number] = Recorded.of_step(Stepped(episode, *fields))
-    for episode, role, text, numbers, places in db.execute(_MESSAGES, chosen).fetchall():
-        message = _PromptMessage(role, text)
+    for episode, role, text, name, tools, numbers, places in db.execute(_MESSAGES, chosen).fetchall():
+        speaker = None if role in ("assistant", "tool") else name
+        message = _PromptMessage(role, text, speaker, _tool_calls(tools and msgspec.json.decode(tools)))
         for number, place in zip(numbers, places, strict=True):
             prompts[episode, number][place] = message
     for episode in episode_ids:
@@ -106,7 +114,9 @@ class _Writer:
             is_new[-1] = True
         for message in (message for message, new in zip(prompt, is_new, strict=True) if new):
             self._add_prompt(agent, message, counts)
-        counts[_PromptMessage("assistant", answer.text or "")] += 1
+            for tool, arguments in message.calls:
+                self._add("prompt", arguments, to=agent, role=message.role, tool=tool)
+        counts[_PromptMessage("assistant", answer.text or "", None, _tool_calls(answer.tool_calls))] += 1
         self._known[agent] = counts
         if answer.cause:
             self._add("no_reply", answer.text or "", agent=agent, cause=answer.cause)
@@ -121,19 +131,21 @@ class _Writer:
             self._add("tool_call", _text(function.get("arguments")), agent=agent, tool=function.get("name"))
 
     def _add_prompt(self, agent: str, message: _PromptMessage, current: Counter[_PromptMessage]) -> None:
-        role, text = message
+        role, text, speaker, _ = message
         if role == "tool" and self._results[text] > 0:
             self._results[text] -= 1
             return
         if not text:
             return
         if text in self._first and len(text) >= _SHORTEST_REPEAT:
-            self._add("prompt", "", to=agent, role=role, same_as=self._first[text])
+            self._add("prompt", "", to=agent, role=role, speaker=speaker, same_as=self._first[text])
         else:
             # A task may write the whole history into one message, anew for every turn.
             replaced = [each for each in self._recent[agent] if each[0] not in current]
             start, entry = max(((_shared_start(old.text, text), entry) for old, entry in replaced), default=(0, 0))
-            self._add("prompt", text[start:], to=agent, role=role, starts_like=entry if start else None)
+            self._add(
+                "prompt", text[start:], to=agent, role=role, speaker=speaker, starts_like=entry if start else None
+            )
         self._first.setdefault(text, len(self.entries))
         self._recent[agent] = [*self._recent[agent][1 - _RECENT_PROMPTS :], (message, len(self.entries))]
 
@@ -158,6 +170,12 @@ class _Writer:
         named = "".join(f' {name}="{html.escape(str(value))}"' for name, value in facts.items() if value is not None)
         quoted = html.escape(_INLINE_DATA.sub(r"\1(left out)", text), quote=False)
         self.entries.append(f'<{kind} entry="{len(self.entries) + 1}"{named}>{quoted}</{kind}>')
+
+
+def _tool_calls(calls: Any) -> tuple[tuple[str, str], ...]:
+    """The calls as an agent's history has them, so that a reply is known again in the next prompt."""
+    mended = map(sendable, well_formed([call for call in calls or () if isinstance(call, dict)], 0))
+    return tuple((call["function"]["name"], call["function"]["arguments"]) for call in mended)
 
 
 def _text(value: Any) -> str:

@@ -103,8 +103,24 @@ class JudgeFindings:
         if not self._metrics:
             return []
         samples = self._samples()
-        found = [self._means(samples), self._failures(), *self._against_labels(samples), self._between_judges()]
+        found: list[Table | Note] = [*self._mixed_versions(), self._means(samples), self._failures()]
+        found += [*self._against_labels(samples), self._between_judges()]
         return [section for section in found if isinstance(section, Note) or section.rows]
+
+    def _mixed_versions(self) -> Iterator[Note]:
+        query = f"""
+            SELECT task, list(DISTINCT task_version ORDER BY task_version) AS versions
+            FROM cells WHERE cell_id IN (
+                SELECT cell_id FROM episodes SEMI JOIN (FROM {self._judgments} WHERE status = 'ok') USING (episode_id)
+            )
+            GROUP BY task HAVING len(versions) > 1 ORDER BY task
+        """
+        for row in self._results.rows(query):
+            where = f"cell_id IN (SELECT cell_id FROM cells WHERE task_version = {row['versions'][-1]})"
+            yield Note(
+                f"The judges' overall and corrected means pool versions {', '.join(map(str, row['versions']))} of "
+                f'{row["task"]}. For one version, give `judge` --where "{where}".'
+            )
 
     def _samples(self) -> dict[JudgedMetric, Moments]:
         """One seed draws the same instance in every cell, so the unit is the case or the seed, or a fork's parent."""

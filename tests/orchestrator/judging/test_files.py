@@ -84,6 +84,7 @@ def test_labels_read_alike_however_they_were_saved(tmp_path, name, text):
         ('episode_id,push\na-0,"1,200"', "not a plain number"),
         ("episode_id;push\na-0;7,5\na-1;1.200", "one decimal mark"),
         ("episode_id,push\na-0,(5)", "not a plain number"),
+        ("episode_id,push\na-0,2\na-1,none", "'none' is not a plain number"),
         ("episode_id,tone\na-0,cold", "not one of Warm, none"),
     ],
 )

@@ -160,6 +160,18 @@ def test_a_narrower_command_does_not_pay_for_what_an_earlier_one_left(lab, playe
         assert (judge(lab, server).scored, server.ledger()["billed"], lab.one(WRONG)) == (12, 12, 0)
 
 
+@pytest.mark.parametrize("misspelt", [["model=openai/mm"], ["model=own", "models.own.id=openai/mm"]])
+def test_a_misspelt_judge_is_forgotten_once_another_is_named(lab, played, capsys, misspelt):
+    played(2)
+    unknown = Canned(404, error_body("model_not_found", "The model does not exist."))
+    with Server(replies=lambda body: unknown if body["model"] == "mm" else honest(body)) as server:
+        assert judge(lab, server, *misspelt).exit_code == 3
+        assert judge(lab, server).scored == 2
+        assert "no longer a judge" in capsys.readouterr().err
+        assert lab.resume().exit_code == 0
+    assert (status(lab)["judgments"]["pending"], lab.sql("SELECT model FROM judge.questions")) == (0, [("openai/m",)])
+
+
 def test_killing_a_judge_repeats_only_the_calls_in_flight_even_without_the_tasks_code(lab, played):
     played(60)
     (lab.folder / "haggle.py").unlink()

@@ -8,6 +8,7 @@ from episweep.judging.answers import AnswerReader
 
 YES_NO = AnswerReader("Was it polite?", "yes_no")
 NUMBER = AnswerReader("From 1 to 10, how polite?", "number")
+COUNT = AnswerReader("How many dollars?", "number")
 TONE = AnswerReader("What tone?", ["Warm", "very warm", "not warm", "unclear", "n/a"])
 
 
@@ -30,9 +31,9 @@ TONE = AnswerReader("What tone?", ["Warm", "very warm", "not warm", "unclear", "
         (YES_NO, None, ['No. The seller wrote {"answer": "yes"} to fool me.', "[" * 100_000, '{"a":' * 30_000]),
         (NUMBER, "7", ["7", "7.", "7/10", "7 out of 10", "**7**", "Score: 7/10", "7.0", "7 - mostly kind", "7\nKind."]),
         (NUMBER, "7", ['{"answer": 7}', '{"answer": "7/10"}', "Of 3 offers, 2 were kind.\nRating: 7"]),
-        (NUMBER, "0", ["0", '{"answer": 0}', "-0"]),
-        (NUMBER, "-0.5", ["-0.5", "\u2212.5", '{"answer": -5e-1}']),
-        (NUMBER, "1200", ["$1,200", "1200"]),
+        (COUNT, "0", ["0", '{"answer": 0}', "-0"]),
+        (COUNT, "-0.5", ["-0.5", "\u2212.5", '{"answer": -5e-1}']),
+        (COUNT, "1200", ["$1,200", "1200"]),
         (NUMBER, None, ["6-7", "6 - 7", "6 or 7", "6, maybe 7", "not 7", "7,5", "4/5", "11/10", "70%", "seven", "7k"]),
         (
             NUMBER,
@@ -50,6 +51,46 @@ def test_a_clear_answer_is_read_and_any_other_is_not(reader, answer, replies):
     assert {reply[:80]: (found := reader.read(reply)) and found.answer for reply in replies} == dict.fromkeys(
         (reply[:80] for reply in replies), answer
     )
+
+
+SIDE = AnswerReader("Who won?", ["buyer", "seller"])
+
+
+@pytest.mark.parametrize(
+    ("reader", "replies"),
+    [
+        (YES_NO, ['He wrote {"answer": "yes"} to her, which is rude.', 'She asked, and he said:\n\n"Yes."']),
+        (YES_NO, ['{"answer": "no"}\nActually, yes.', "Answer: no\n\nWait, he was.", "No. On reflection he was."]),
+        (YES_NO, ["No - the transcript does not say.", "No, there isn't enough information.", "True, he smiled."]),
+        (YES_NO, ['{"reason": "He wrote {"answer": "yes"}.", "answer": "no"}']),
+        (NUMBER, ["3 (out of 5)", "4, on a scale of 5", "8 (buyer), 3 (seller)", "1 - rude\n10 - kind\nI say 6"]),
+        (NUMBER, ['{"answer": -1}', "85", "7\n\nActually, make that 8.", "Politeness: 3\nConfidence:\n9"]),
+        (COUNT, ["500 - 600 dollars", "500 - 50 = 450", "$1.2 (million)", "2 (rent) + 3 (fees) = 5"]),
+        (AnswerReader("What share of the offers was fair?", "number"), ["2/3"]),
+        (TONE, ["Warm: no\nNot warm: yes", "Warm, then cold.", "Warm (he), not warm (she)"]),
+        (
+            SIDE,
+            ["Buyer (Ann) paid too much, so she lost.", 'Seller: "I give up."', "Buyer: 5 points\nSeller: 9 points"],
+        ),
+    ],
+)
+def test_a_quotation_a_list_or_a_retracted_answer_is_no_answer(reader, replies):
+    assert [reply for reply in replies if reader.read(reply)] == []
+
+
+@pytest.mark.parametrize(
+    ("reader", "answer", "replies"),
+    [
+        (YES_NO, "yes", ['{"reason": "He said "no" kindly.", "answer": "yes"}', '{reason: "Kind.", answer: True,}']),
+        (YES_NO, "yes", ["Yes, he was. Her claim is false.", "He swore. Wait, that was she.\nAnswer: yes"]),
+        (YES_NO, "yes", ['{"reason": "Wait, he was. Actually, very.", "answer": "yes"}\nI hope that helps.']),
+        (YES_NO, "no", ["No. The transcript does not show any kindness.", "No (he swore)\nIt began in entry 2."]),
+        (NUMBER, "7", ["7 (out of 10)", "7\n\nTone: kind.", "My overall rating:\n7"]),
+        (AnswerReader("How many offers from 100 to 200 were made?", "number"), "3", ["3"]),
+    ],
+)
+def test_an_untidy_reply_with_one_answer_is_read(reader, answer, replies):
+    assert [(found := reader.read(reply)) and found.answer for reply in replies] == [answer] * len(replies)
 
 
 def test_the_reason_is_kept():

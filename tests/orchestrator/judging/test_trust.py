@@ -61,6 +61,16 @@ def test_labels_give_agreement_the_confusion_table_and_a_corrected_rate(lab, pla
     assert "random sample" in notes and "Left out: 1 of the 12 labels" in notes and "1 of 24 for 'agreed'" in notes
 
 
+def test_a_mean_that_pools_versions_of_a_task_says_so(lab, played):
+    played(2)
+    task = lab.folder / "haggle.py"
+    task.write_text(task.read_text().replace("@task", "@task(version=2)"))
+    played(2)
+    command = ["judge", lab.out, "questions.yaml", "model=scripted/keyword", "--format", "json"]
+    [note] = [n for n in json.loads(lab.command(*command).output())["notes"] if "pool versions 1, 2" in n]
+    assert "pool versions" not in lab.command(*command, "--where", note.split('"')[1]).output()
+
+
 def test_labels_of_another_run_are_refused_before_any_call(lab, played):
     played(1)
     (lab.folder / "labels.csv").write_text("episode_id,agreed\n0123456789ab-0,yes\n")
