@@ -19,9 +19,11 @@ TABLE = "judgments"
 _LITTLE_MEMORY = "192MB"
 _FILE = f"{TABLE}/{TABLE}.parquet"
 _ROWS_AT_ONCE = 20_000
-# A record only grows, so a transcript is another only if these counts are. A judgment's case is such a version.
+# A judgment's case is such a version of a transcript. A record grows, or is played anew after a repair, perhaps to the
+# same counts. A mere replay keeps the time of its end.
 VERSIONS = f"""
-    SELECT episode_id, concat_ws(' ', episode_id, calls, output_tokens, coalesce(steps, 0)) AS version,
+    SELECT episode_id,
+        concat_ws(' ', episode_id, calls, output_tokens, coalesce(steps, 0), epoch_us(ended_at)) AS version,
         calls, input_tokens + output_tokens AS tokens, ended_at
     FROM ({{episodes}}) LEFT JOIN (
         SELECT episode_id, count(*) AS steps FROM ({{steps}})

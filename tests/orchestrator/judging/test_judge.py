@@ -276,6 +276,26 @@ def test_an_episode_whose_transcript_changes_is_judged_anew_and_a_rescored_one_i
     )
 
 
+def test_an_episode_that_is_played_anew_after_a_repair_loses_its_judgments(lab):
+    code = """
+        @task
+        async def pick(params, episode):
+            return {"deal": await episode.agent("host").reply("Pick.") == "left"}
+    """
+    said, question = ["left"], {"left": {"ask": 'Is "left" said?', "answer": "yes_no"}}
+    with Server(replies=lambda body: said[0]) as server:
+        lab.run(lab.task(code), "model=openai/m", *server.overrides())
+        episweep.judge(lab.out, question, "model=scripted/keyword")
+        for path in [*lab.out.glob("calls/*"), *lab.out.glob("episodes/*")]:
+            path.write_bytes(path.read_bytes()[:-20])
+        lab.command("verify", lab.out, "--repair")
+        said[0] = "down"
+        lab.resume()
+    assert lab.sql("FROM judgments") == []
+    episweep.judge(lab.out, question, "model=scripted/keyword")
+    assert lab.sql("SELECT answer FROM judgments") == [("no",)]
+
+
 def test_a_run_of_format_1_is_judged_and_still_resumes(lab):
     shutil.unpack_archive(Path(__file__).parents[2] / "storage" / "format-1.zip", lab.folder)
     with Server(replies=honest) as server:
