@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from episweep.terminal import with_urls
+
 
 class ConfigError(Exception):
     """The configuration, an input file or the usage is wrong. Commands print the message and exit with 2."""
+
+    def __str__(self) -> str:
+        return with_urls(super().__str__())
 
 
 class Refusal(Exception):
@@ -36,7 +41,7 @@ class Stopped(Exception):
     """A run ended early (budget, credit, key, disk, outage or a signal). The run can be resumed."""
 
     def __init__(self, reason: str, exit_code: int = 3) -> None:
-        super().__init__(reason)
+        super().__init__(with_urls(reason))
         self.exit_code = exit_code
 
 

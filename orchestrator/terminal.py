@@ -8,7 +8,7 @@ is_command = False
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # The start of the name of a process's temporary folder for runs in buckets.
 MIRRORS = "episweep-mirrors-"
-_IN_MIRRORS = re.compile(rf"(?:/[^\s'\"/]+)*/{MIRRORS}\w+/(\w+):/")
+_IN_MIRRORS = re.compile(rf"(?:/[^\s'\"/]+)*/{MIRRORS}\w+/\w+/(\w+):/")
 
 
 def inert(text: str) -> str:

@@ -11,6 +11,8 @@ NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.E
 SET_ASIDE = "set-aside"
 # The judges of a run keep their record in a run of their own, inside it. No table can have this name.
 JUDGE_RUN = "judge-run"
+# In a bucket, the folder of the run's log. No table can have this name.
+BUCKET_LOG = "run-log"
 # In the mirror of a run in a bucket, this file says that a driver elsewhere has the folder open.
 REMOTE_WRITER = "writer.remote"
 # Views and folders of Episweep's own, which a task's table cannot be named after.

@@ -12,7 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast
 
+from episweep.storage import ids
 from episweep.storage.files import StoreError
+from episweep.storage.folder import JUDGE_RUN
 from episweep.terminal import MIRRORS, with_urls
 
 if TYPE_CHECKING:
@@ -44,9 +46,14 @@ def folder_of(run: str | os.PathLike[str]) -> Path:
 
     if {"", ".", ".."} & set(url.partition("://")[2].split("/")):
         raise StoreError(f"{url} has an empty or relative part. Write it as s3://BUCKET/PREFIX.")
-    if not (mirror := mirror_of(folder := _home(os.getpid()) / url)):
-        mirror = _mirrors[folder] = Mirror(url, folder)
-    mirror.refresh()
+    if not url.isprintable() or set(url) & set("#?%\\"):
+        raise StoreError(f"{url!r} has a character that an address cannot hold. Leave out any #, ?, % or backslash.")
+    if url.endswith(f"/{JUDGE_RUN}"):
+        return folder_of(url.removesuffix(f"/{JUDGE_RUN}")) / JUDGE_RUN
+    # One run's prefix may lie below another's, but their mirrors must not.
+    if (folder := _home(os.getpid()) / ids.digest(url.encode()) / url) not in _mirrors:
+        _mirrors[folder] = Mirror(url, folder)
+    _mirrors[folder].refresh()
     return folder
 
 

@@ -1,6 +1,7 @@
 """The one writer of a run's folder."""
 
 import os
+import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -9,7 +10,7 @@ from pathlib import Path
 from episweep.storage import checksums, files, lock, places
 from episweep.storage.compaction_process import CompactionProcess
 from episweep.storage.files import StoreError
-from episweep.storage.folder import RESERVED, is_run, judge_record
+from episweep.storage.folder import BUCKET_LOG, RESERVED, is_run, judge_record
 from episweep.storage.journal import Journal
 from episweep.storage.manifest import FORMAT, SERIAL, Manifest, journals, read_manifest, write_manifest
 from episweep.storage.plan import Plan, read_plan, write_plan
@@ -50,6 +51,12 @@ class Store:
         try:
             if not is_run(folder):
                 write_manifest(folder, Manifest(run_id=os.urandom(8).hex()))
+            if (folder / BUCKET_LOG).is_dir():
+                # It came with a download. Uploaded again, it would hide all that has been played since.
+                from episweep.storage import unlisted
+
+                (place := unlisted.new_place(folder)).mkdir(parents=True)
+                (folder / BUCKET_LOG).rename(place / BUCKET_LOG)
             manifest = read_manifest(folder)
             self.plan = read_plan(folder)
             for path in [*(folder / name for name in manifest.listed()), *journals(folder, manifest)]:
@@ -192,6 +199,8 @@ class Store:
             self._release()
 
     def _release(self) -> None:
+        if self.lease and isinstance(sys.exception(), KeyboardInterrupt | SystemExit):
+            self.lease.hurry(0)
         self._syncer.shutdown()
         self._compactor.shutdown()
         if self._process:

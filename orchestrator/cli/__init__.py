@@ -71,7 +71,8 @@ class _Commands(click.Group):
             # DuckDB passes on only the text of an error that it has met while it read from a bucket.
             if not (found := _FROM_A_BUCKET.search(str(error))):
                 raise
-            say(f"Error: {found[0]}. Try again. If an object is missing for good: episweep verify {found[1]} --repair")
+            repair = f" If it is gone for good: episweep verify {found[1]} --repair" * ("not found" in found[0])
+            say(f"Error: {found[0]}. Try again.{repair}")
             sys.exit(2)
         except (KeyboardInterrupt, SystemExit) as error:
             code = error.code if isinstance(error, SystemExit) else 130

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 # While the bucket has been silent for this many seconds, the core rests. The user is told after the second figure.
 _REST_AFTER, _TELL_AFTER = 1.0, 10.0
-# A run that has been told to stop waits no longer than this for its bucket.
-_LAST_WAIT = 10.0
 _ByWorker = Mapping[WorkerState, Orders]
 
 
@@ -52,8 +50,6 @@ class BucketGate:
 
         If it went on through an outage, all the calls that it had admitted would leave at once afterwards.
         """
-        if any(type(event) is events.StopRequested for event in happened):
-            self._lease.patience = min(self._lease.patience, self._lease.lag + _LAST_WAIT)
         can_wait = state is not RunState.STOPPING and all(type(event) is events.Reported for event in happened)
         self._is_resting = can_wait and self._lease.lag > _REST_AFTER
         if self._is_resting:

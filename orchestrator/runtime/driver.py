@@ -72,6 +72,8 @@ class Driver:
         self, workload: Workload, ledger: Ledger, history: History, spec: WorkerSpec, project: Project
     ) -> None:
         coordinator = self.coordinator
+        if (lease := coordinator.store.lease) and not self.signal:
+            lease.be_patient()
         coordinator.begin(workload, ledger, history)
         self._workload = workload
         pool = self._pool = self._pool or self._open_pool()
@@ -160,6 +162,8 @@ class Driver:
             grace = self._grace
             say(f"Stopping. Calls in flight get {grace:g} s to be recorded; interrupt again to exit at once.")
         self._overdue_at = time.monotonic() + grace + _OVERDUE
+        if lease := self.coordinator.store.lease:
+            lease.hurry(grace)
         self.signal = self.signal or number
         self._thread.loop.call_soon_threadsafe(self._stop, 128 + number, grace)
 

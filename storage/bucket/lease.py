@@ -15,6 +15,7 @@ from episweep.storage.bucket import log
 from episweep.storage.bucket.log import LogEntry, LogState, StoredFile
 from episweep.storage.bucket.objects import AccessRefused, Objects
 from episweep.storage.files import BucketError, StoreError
+from episweep.storage.folder import BUCKET_LOG
 
 _LEASE = 15.0
 _BEATS_IN_A_LEASE = 8
@@ -77,7 +78,7 @@ class Lease:
 
     def _probe(self) -> float:
         """Check that the store creates an object only once. Gives its time."""
-        objects, key = self._objects, f"{log.FOLDER}/probes/{self._driver}"
+        objects, key = self._objects, f"{BUCKET_LOG}/probes/{self._driver}"
         objects.put(key, b"")
         try:
             is_refused = not objects.create(key, b"again")
@@ -103,6 +104,13 @@ class Lease:
     def lag(self) -> float:
         """For how many seconds the bucket has not answered."""
         return time.monotonic() - since if (since := self._writing_since) else 0.0
+
+    def be_patient(self) -> None:
+        self.patience = _OUTAGE_WAIT
+
+    def hurry(self, seconds: float) -> None:
+        """The driver is to end soon, so give up on a bucket that stays silent for so much longer."""
+        self.patience = min(self.patience, self.lag + seconds)
 
     def append(self, journal: str, frame: bytes) -> None:
         with self._changed:
@@ -132,7 +140,17 @@ class Lease:
         self.submit().result()
         self._thread.join()
 
-    def patiently(self, request: Callable[[], bool | None]) -> bool | None:
+    def write(self, request: Callable[[], bool | None]) -> bool | None:
+        """Change an object outside the log. Each attempt waits until the run is known to be still this driver's."""
+
+        def attempt() -> bool | None:
+            while not self.is_fresh:
+                self.submit().result()
+            return request()
+
+        return self._patiently(attempt)
+
+    def _patiently(self, request: Callable[[], bool | None]) -> bool | None:
         """Repeat a request until the bucket answers it."""
         began = time.monotonic()
         while True:
@@ -176,7 +194,7 @@ class Lease:
         is_checkpoint = entry.number - entry.base >= _CHECKPOINT_EVERY or not entry.writers
         if is_checkpoint:
             self.state.apply(entry := self._as_checkpoint(entry, self.state))
-        if not self.patiently(lambda: self._create(entry)):
+        if not self._patiently(lambda: self._create(entry)):
             raise BucketError(f"Another driver has taken over {self._objects.url}, so this one has stopped.")
         if is_checkpoint:
             # While the run goes on, readers get one checkpoint's time to finish.

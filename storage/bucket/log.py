@@ -9,11 +9,10 @@ from msgspec import Struct
 
 from episweep.storage.bucket.objects import Objects
 from episweep.storage.files import MissingObject, StoreError
-from episweep.storage.manifest import MANIFEST_COPY
+from episweep.storage.folder import BUCKET_LOG
+from episweep.storage.manifest import MANIFEST_COPY, Manifest
 
-# No table can have this name.
-FOLDER = "run-log"
-ENTRIES = f"{FOLDER}/entries"
+ENTRIES = f"{BUCKET_LOG}/entries"
 THREADS = 32
 _TRIES = 5
 
@@ -123,13 +122,30 @@ def _catch_up(objects: Objects, state: LogState) -> LogState:
         entries = list(pool.map(lambda number: last if number == newest else _get(objects, number), wanted))
     for entry in entries:
         state.apply(entry)
+    if not last.writers and _is_overwritten(objects, state) and max(numbers_in(objects)) == newest:
+        raise StoreError(
+            f"Other files were uploaded over {objects.url}, so they and its log disagree. "
+            f"To make them the run, delete {objects.url}/{BUCKET_LOG}/. Otherwise upload them to a new prefix."
+        )
     state.written_at = numbers[newest]
     return state
+
+
+def _is_overwritten(objects: Objects, state: LogState) -> bool:
+    """A driver that has ended leaves a plain copy of its manifest, unless it failed to. That is then an earlier one."""
+    try:
+        theirs = msgspec.json.decode(objects.get("manifest.json"), type=Manifest)
+    except (MissingObject, ValueError):
+        return False
+    if not (own := state.files.get("manifest.json")) or own.key == "manifest.json":
+        return False
+    ours = msgspec.json.decode(own.content or objects.get(own.key or ""), type=Manifest)
+    return theirs.serial > ours.serial or (bool(theirs.run_id) and theirs.run_id != ours.run_id)
 
 
 def _of_plain_copy(objects: Objects) -> LogState:
     """A run's folder that was uploaded as it is has no log yet."""
     if objects.names_at_top().isdisjoint(["manifest.json", MANIFEST_COPY]):
         return LogState()
-    found = (each for each in objects.below(None) if not each.key.startswith(f"{FOLDER}/"))
+    found = (each for each in objects.below(None) if not each.key.startswith(f"{BUCKET_LOG}/"))
     return LogState(files={each.key: StoredFile(each.size, str(each.written_at), key=each.key) for each in found})

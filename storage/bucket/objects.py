@@ -32,7 +32,7 @@ class Listed(NamedTuple):
 
 
 class AccessRefused(BucketError):
-    """The store has answered that these keys may not do that."""
+    """The request is not allowed, so repeating it would not help."""
 
 
 class Objects:
@@ -58,7 +58,11 @@ class Objects:
             yield
         except (FileNotFoundError, exceptions.NotFoundError) as error:
             raise MissingObject(self._explained(error)) from None
-        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
+        except (
+            exceptions.PermissionDeniedError,
+            exceptions.UnauthenticatedError,
+            exceptions.InvalidPathError,
+        ) as error:
             raise AccessRefused(self._explained(error)) from None
         except (exceptions.BaseError, ValueError, NotImplementedError) as error:
             raise BucketError(self._explained(error)) from None

@@ -4,22 +4,26 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from episweep.storage import files
 from episweep.storage.bucket import log
 from episweep.storage.bucket.lease import Changes, Lease
 from episweep.storage.bucket.log import LogState, StoredFile
 from episweep.storage.bucket.objects import Objects
-from episweep.storage.folder import JUDGE_RUN, REMOTE_WRITER
+from episweep.storage.files import BucketError
+from episweep.storage.folder import BUCKET_LOG, JUDGE_RUN, REMOTE_WRITER, SET_ASIDE
+from episweep.storage.manifest import Manifest, serial_of
 
-# These lie in the bucket under their own names, for other tools. A reader fetches them only as it needs them.
-BULK = re.compile(rf".*\.parquet|({JUDGE_RUN}/)?(blobs|artifacts|set-aside|replaced-scores)/.*")
-_LOCAL_ONLY = re.compile(rf"(.*/)?(writer\.lock|{REMOTE_WRITER}|running\.marks|journal/ballast|.*\.tmp)")
-_PART = re.compile(r".*/part-\d{8}\.parquet")
+# A reader fetches these only as it needs them.
+BULK = re.compile(rf".*\.parquet|({JUDGE_RUN}/)?(blobs|artifacts|{SET_ASIDE}|replaced-scores)/.*", re.DOTALL)
+# These never change, so they can lie under their own names. Any other file gets a new key whenever it is written.
+_LASTING = re.compile(rf"({JUDGE_RUN}/)?(blobs/\w+|(?!artifacts/)[\w-]+/part-\d{{8}}\.parquet)")
+_LOCAL_ONLY = re.compile(rf"(?!artifacts/)(.*/)?(writer\.lock|{REMOTE_WRITER}|running\.marks|journal/ballast|.*\.tmp)")
 # These change without a commit, and go with whatever entry comes next.
 _WATCHED = [f"{folder}{name}" for folder in ("", f"{JUDGE_RUN}/") for name in ("live.json", "warnings.jsonl")]
 _MOST_IN_THE_LOG = 64 << 10
@@ -63,6 +67,7 @@ class Uploader:
         changed = [name for name, signature in found.items() if self._known.get(name) != signature]
         changes: dict[str, StoredFile | None] = dict.fromkeys(self._known.keys() - found.keys())
         changes |= dict.fromkeys(name for name in journals if not (self._root / name).exists())
+        self._refuse_losses(changes.keys(), changed)
         new = {name: self._described(name, found[name][0]) for name in changed}
         if uploads := {name: file.key for name, file in new.items() if file.key}:
             # So that an object is never left behind unknown, and a driver that was replaced writes none.
@@ -75,40 +80,65 @@ class Uploader:
         self._known = found
         return True
 
+    def _refuse_losses(self, gone: Set[str], changed: Sequence[str]) -> None:
+        """Something other than Episweep may clean the temporary folder. What it takes must stay in the bucket."""
+        needed = set()
+        for folder in ("", f"{JUDGE_RUN}/") if gone else ():
+            if manifest := files.read_if_sound(self._root / folder / "manifest.json", Manifest):
+                logs = (name for name in gone if name.startswith(f"{folder}journal/") and name.endswith(".log"))
+                needed |= {name for name in logs if serial_of(name) >= manifest.first_journal}
+                needed |= {folder + name for name in (*manifest.listed(), "plan.json")}
+                needed |= {name for name in gone if name.startswith(f"{folder}blobs/")}
+            elif f"{folder}manifest.json" in self._known:
+                needed |= gone
+        moved = [name for name in changed if f"{SET_ASIDE}/" in name]
+        if lost := [name for name in gone & needed if not any(each.endswith(Path(name).name) for each in moved)]:
+            raise BucketError(
+                f"{min(lost)} was deleted from this machine's copy of {self._objects.url}, in the temporary folder. "
+                "The bucket still has it, and all that was recorded. Resume the run."
+            )
+
     def _described(self, name: str, size: int) -> StoredFile:
         version = os.urandom(8).hex()
-        if BULK.fullmatch(name):
+        if _LASTING.fullmatch(name):
             return StoredFile(size, version, key=name)
-        if size > _MOST_IN_THE_LOG:
-            return StoredFile(size, version, key=f"{log.FOLDER}/files/{version}")
+        if size > _MOST_IN_THE_LOG or BULK.fullmatch(name):
+            return StoredFile(size, version, key=f"{BUCKET_LOG}/files/{version}")
         return StoredFile(len(content := (self._root / name).read_bytes()), version, bytearray(content))
 
     def _upload(self, name: str, key: str) -> None:
         path = self._root / name
-        if _PART.fullmatch(name):
-            if self.lease.patiently(lambda: self._objects.create(key, path.read_bytes())):
+        if name.endswith(".parquet") and _LASTING.fullmatch(name):
+            if self.lease.write(lambda: self._objects.create(key, path.read_bytes())):
                 return
             # An earlier driver has left that part, or a later one has written it.
             self.lease.submit().result()
         path.stat()
-        self.lease.patiently(lambda: self._objects.put(key, path))
+        self.lease.write(lambda: self._objects.put(key, path))
 
     def close(self) -> None:
         """Leave a plain copy of the run's folder beside the log, and let go of the run."""
-        self.commit()
-        with self._turn:
-            self._delete_spare(0)
-            copies = [name for name, file in self.lease.state.files.copy().items() if file.key != name]
-            # They are spare, so the next driver deletes them before they can be out of date for long.
-            self.lease.submit(spare=copies).result()
-            self._in_parallel(partial(self._upload, name, name) for name in copies)
+        try:
+            self.commit()
+            with self._turn:
+                self._delete_spare(0)
+                stored = self.lease.state.files.copy().items()
+                copies = [name for name, file in stored if file.key != name and name.isprintable()]
+                # They are spare, so the next driver deletes them before they can be out of date for long.
+                self.lease.submit(spare=copies).result()
+                self._in_parallel(partial(self._upload, name, name) for name in copies)
+        except BaseException:
+            self.lease.patience = 0
+            with suppress(OSError):
+                self.lease.release()
+            raise
         self.lease.release()
 
     def _delete_spare(self, age: float) -> None:
         now, spare = time.monotonic(), self.lease.state.spare
         self._spare_since = {key: self._spare_since.get(key, now) for key in spare.copy()}
         if due := [key for key, since in self._spare_since.items() if now - since >= age]:
-            self.lease.patiently(partial(self._objects.delete, due))
+            self.lease.write(partial(self._objects.delete, due))
             self.lease.submit(deleted=due).result()
 
     def _in_parallel(self, jobs: Iterable["partial[None]"]) -> None:

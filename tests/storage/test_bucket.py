@@ -247,6 +247,38 @@ def test_a_folder_that_was_uploaded_resumes_there_and_a_lost_object_is_repaired(
     assert rows(url, "SELECT count(*) FROM calls") == [(24,)]
 
 
+@pytest.mark.parametrize("lost", ["calls/*.parquet", "blobs/*", "**/*"])
+def test_what_is_cleaned_out_of_the_mirror_stays_in_the_bucket(lab, url, lost):
+    episweep.run(lab.talk, *FREE, out=url)
+    with pytest.raises((episweep.Stopped, episweep.ConfigError)), episweep.Session(lab.talk, *FREE, out=url) as session:
+        for path in filter(Path.is_file, list(session.folder.glob(lost))):
+            path.unlink()
+    assert rows(url, "SELECT count(*) FROM calls") == [(12,)] and "all sound" in command("verify", url)
+
+
+def test_a_download_that_has_been_extended_is_not_hidden_by_the_old_log(lab, store, url):
+    episweep.run(lab.talk, *FREE, out=url)
+    download(store, url, lab.out)
+    lab.run(lab.talk, "model=scripted/echo", "seed=3")
+    for place in (url, f"{url}-new"):
+        for path in filter(Path.is_file, lab.out.rglob("*")):
+            obstore.put(client(store, place), path.relative_to(lab.out).as_posix(), path)
+    assert rows(f"{url}-new", "SELECT count(*) FROM calls") == [(16,)]
+    assert "uploaded over" in lab.command("status", url, code=2).errors()
+
+
+def test_a_run_below_another_has_a_log_of_its_own_and_artifacts_keep_any_name(lab, store, url):
+    with episweep.Session(lab.talk, *FREE, out=url) as session:
+        session.sweep()
+        episweep.run(lab.talk, "model=scripted/echo", out=f"{url}/below")
+        (session.folder / "artifacts").mkdir()
+        for name in ("a.tmp", "two\nlines"):
+            (session.folder / "artifacts" / name).write_text("kept")
+    assert "1 scored" in lab.command("status", f"{url}/below").output()
+    script = "import episweep, sys; print(len(list(episweep.Session(*sys.argv[1:]).folder.glob('artifacts/*'))))"
+    assert lab.command(lab.talk, *FREE, f"out={url}", script=script).output() == "2\n"
+
+
 def test_a_store_that_cannot_hold_a_run_is_refused_before_any_spending(lab, proxy, url):
     with Server() as server:
         words = ["run", lab.talk, "model=openai/m", *server.overrides(), f"out={url}"]
