@@ -186,6 +186,7 @@ class Calls:
             if fitter.fit(call.wanted, asked.defaults, call.adjustment).sampling == asked.sampling:
                 return answer
         if not answer.cause:
+            self.forbidden.billed.add(route)
             self._notices.once(f"{route.name} thinks before it answers, so default limits get room on top.")
         return replace(answer, cause=REFIT, error=answer.error or "The model's thoughts used up the output limit.")
 

@@ -21,6 +21,8 @@ class Forbidden:
 
     def __init__(self, context: Context, workload: Workload, episodes: Episodes) -> None:
         self.held: dict[Route, dict[Call, Answer]] = {}
+        # Models that have billed for thoughts without a reply, which they do only for a key that may use them.
+        self.billed: set[Route] = set()
         self._context, self._workload, self._episodes = context, workload, episodes
         self._in_a_row: Counter[Route] = Counter()
         self._counted_at: dict[Route, float] = {}
@@ -55,7 +57,8 @@ class Forbidden:
 
     def _is_the_key(self, route: Route, held: dict[Call, Answer]) -> bool:
         served_at = route.health.served_at
-        has_worked = served_at > -math.inf or any(model == route.name for _, model in self._workload.served)
+        has_replied = served_at > -math.inf or any(model == route.name for _, model in self._workload.served)
+        has_worked = has_replied or route in self.billed
         if self._counted_at.get(route) != served_at:
             self._in_a_row[route], self._counted_at[route] = 0, served_at
         # A resume retries the episodes that failed so before, and nothing else may be left to succeed.

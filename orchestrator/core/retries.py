@@ -201,7 +201,9 @@ class Retries:
         if not (is_over or health.is_worth_waiting_for):
             has_exhausted = any(self._is_exhausted(held) for *_, held in self._admission.held[route])
             hangs = answer.went_silent and health.failed_probes > _RETRIES_AFTER_SILENCE
-            is_over = has_exhausted or hangs or health.failed_probes >= self._retries(route, answer.cause)
+            # One probe may fail by chance, while the exhausted call fails for its prompt.
+            is_confirmed = has_exhausted and (health.failed_probes > 1 or answer.went_silent)
+            is_over = is_confirmed or hangs or health.failed_probes >= self._retries(route, answer.cause)
         if is_over and health.failed_probes >= (len(route.replicas.members) if route.replicas else 0):
             self._episodes.stop_model(route, stop_reason(route, "outage", answer.error))
         elif health.is_worth_waiting_for:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from simulation.faults import KINDS
 from simulation.world import QUICK_SEEDS, simulate
 
@@ -15,6 +17,18 @@ def test_no_promise_is_broken_whatever_goes_wrong():
     # A simulation in which nothing goes wrong would pass too.
     assert struck["crashes"] > 10 * len(QUICK_SEEDS) and struck.keys() >= set(KINDS)
     assert outcomes >= {"503", "429", "reset", "timeout", "unreachable", "garbled", "broken off", "all thought"}
+
+
+RARE_SEEDS = {
+    "a 403 from a model that has billed only thoughts": 4849,
+    "the very last write fails": 8334,
+    "one probe fails after a prompt that the server cannot take": 9722,
+}
+
+
+@pytest.mark.parametrize("seed", RARE_SEEDS.values(), ids=RARE_SEEDS.keys())
+def test_a_rare_run_comes_to_its_end(seed):
+    assert simulate(seed).disk.endings
 
 
 def test_a_seed_repeats_its_run_exactly():

@@ -54,7 +54,8 @@ class World:
             driver = self.command()
             if driver.crashed:
                 continue
-            if not (driver.workload.exit_code or promises.unexpected_failures(self)):
+            # The runner gives a failed write its exit code, also when the core had nothing left to do.
+            if not (driver.workload.exit_code or driver.is_journal_broken or promises.unexpected_failures(self)):
                 promises.check_run(self)
                 return self
             if any("budget" in reason for reason in driver.workload.reasons):
