@@ -36,8 +36,18 @@ class SignalArrivals:
 
     def has_stop(self) -> bool:
         with self._lock, suppress(BlockingIOError):
-            self._has_stop |= self._pipe is not None and not _STOPS.isdisjoint(os.read(self._pipe, 256))
+            if self._pipe is not None:
+                self._has_stop |= _is_stop_pending() or not _STOPS.isdisjoint(os.read(self._pipe, 256))
         return self._has_stop
+
+
+def _is_stop_pending() -> bool:
+    """On a busy machine, a signal waits for the main thread to get a core. Only a thread that blocks it can see it."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    try:
+        return not _STOPS.isdisjoint(signal.sigpending() - blocked)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 # A process that a step forks would write its own signals into the pipe.
